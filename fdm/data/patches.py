@@ -1,0 +1,155 @@
+"""Cut examples from large sections or volumes, in regions that do not overlap."""
+
+import glob
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from fdm.data.readers import CHUNK, SEGY, Array, Keys, open_arrays
+from fdm.errors import FdmError, require
+from fdm.layout import Axis
+
+HELD_OUT = 0.15  # the share for validation, and again for testing
+MAX_PATCHES = 2**20
+
+
+@dataclass
+class Section:
+    """One section or volume: the part of `array` that the `leading` indices select."""
+
+    array: Array
+    leading: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape[len(self.leading) :]
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        return self.array[self.leading + index]
+
+    def live(self) -> np.ndarray:
+        """Which traces are alive. A trace runs along the first axis; a dead one is all zero."""
+        live = np.zeros(self.shape[1:], bool)
+        step = max(1, CHUNK // live.size)
+        for start in range(0, self.shape[0], step):
+            live |= self[slice(start, start + step),].any(0)
+        return live
+
+
+@dataclass
+class Patches:
+    """A stack of patches. Each row of `corners` is a section's number and a patch's first cell."""
+
+    sections: list[Section]
+    patch: tuple[int, ...]
+    corners: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.corners)
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        cut = [
+            self.sections[number][tuple(map(slice, corner, np.add(corner, self.patch)))]
+            for number, *corner in self.corners[indices]
+        ]
+        return np.stack(cut)[:, None]
+
+    def axes(self) -> list[Axis]:
+        """The section's axes, with coordinates that count from the patch's corner."""
+        axes = []
+        for axis, size in zip(
+            self.sections[0].array.axes[-len(self.patch) :], self.patch, strict=True
+        ):
+            if size < axis.size:
+                known = axis.coordinates
+                offsets = known and [value - known[0] for value in known[:size]]
+                axis = replace(axis, size=size, basis="cosine", coordinates=offsets)
+            axes.append(axis)
+        return axes
+
+
+def open_sections(path: str, keys: Keys, patch: list[int], option: str) -> list[Section]:
+    """The sections in the files that `path` matches. Axes before the patch's count sections."""
+    require(
+        1 <= len(patch) <= 3 and min(patch) >= 2,
+        f"{option}patch is {patch}; give 1 to 3 sizes of at least 2, such as [64,64]",
+    )
+    sections = []
+    for file in [path] if Path(path).exists() else sorted(glob.glob(path)) or [path]:
+        arrays = open_arrays(file, keys, option=option)
+        if len(patch) == 3 and Path(file).suffix.lower() in SEGY:
+            require(
+                len({array.shape for array in arrays}) == 1,
+                f"the lines of {file} differ in length, so they form no volume; cut 2-D patches",
+            )
+            arrays = [Array(np.stack([array.values for array in arrays], 1), Path(file))]
+        for array in arrays:
+            extra = len(array.shape) - len(patch)
+            require(extra >= 0, f"{array} has shape {array.shape}, too few axes for {patch}")
+            require(array.scan.low < array.scan.high or len(arrays) > 1, f"{array} is constant")
+            sections += [Section(array, index) for index in np.ndindex(array.shape[:extra])]
+    fitting = [one for one in sections if np.all(np.greater_equal(one.shape, patch))]
+    require(
+        fitting,
+        f"the patch {patch} does not fit into {sections[0].array}, whose sections have shape "
+        f"{sections[0].shape}; lower {option}patch",
+    )
+    return fitting
+
+
+def split_patches(sections: list[Section], patch: list[int]) -> list[Patches]:
+    """Training, validation and test patches. Only training patches overlap each other.
+
+    Every section is cut across at the same places, so parallel lines hold out the same ground.
+    Sections too small for that are shared out whole.
+    """
+    shapes = np.array([section.shape for section in sections])
+    live = [section.live() for section in sections]
+    extent = shapes.max(0)
+    if len(patch) > 1:  # dead traces at the end must not use up the test region
+        extent[-1] = max(np.nonzero(alive)[-1].max(initial=0) + 1 for alive in live)
+    spacing = (shapes.prod(1).sum() / MAX_PATCHES) ** (1 / len(patch))
+    dense = [max(size // 16, math.ceil(spacing)) for size in patch]
+
+    def cut(numbers: np.ndarray, axis: int, low: int, high: int, stride: list[int]) -> Patches:
+        corners = [np.empty((0, len(patch) + 1), int)]
+        for number in numbers:
+            ranges = [(0, size) for size in shapes[number]]
+            ranges[axis] = (low, min(high, shapes[number][axis]))
+            starts = [
+                np.arange(first, last - size + 1, step)
+                for (first, last), size, step in zip(ranges, patch, stride, strict=True)
+            ]
+            found = np.stack(np.meshgrid([number], *starts, indexing="ij"), -1)
+            found = found.reshape(-1, len(patch) + 1)
+            if len(patch) > 1:
+                windows = sliding_window_view(live[number], patch[1:])
+                whole = windows.all(tuple(range(1 - len(patch), 0)))
+                found = found[whole[tuple(found[:, 2:].T)]]
+            else:
+                found = found[: len(found) * bool(live[number])]
+            corners.append(found)
+        return Patches(sections, tuple(patch), np.concatenate(corners))
+
+    everything = np.arange(len(sections))
+    plans = []
+    for axis in reversed(range(len(patch))):
+        end, width = extent[axis], max(patch[axis], int(HELD_OUT * extent[axis]))
+        edges = [0, end - 2 * width, end - width, end]
+        plans.append([(everything, axis, edges[k], edges[k + 1]) for k in range(3)])
+    count = max(1, int(HELD_OUT * len(sections)))
+    groups = np.split(everything, [max(0, len(sections) - 2 * count), len(sections) - count])
+    plans.insert(1, [(group, 0, 0, extent[0]) for group in groups])
+    for plan in plans:
+        if plan[0][3] < patch[plan[0][1]]:
+            continue
+        parts = [cut(*region, step) for region, step in zip(plan, (dense, patch, patch), strict=True)]
+        if len(parts[0]) >= 2 and all(len(part) for part in parts):
+            return parts
+    raise FdmError(
+        f"{sections[0].array} has no room for separate training, validation and test patches of "
+        f"{patch} without dead traces; choose a smaller patch"
+    )

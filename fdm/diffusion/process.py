@@ -1,0 +1,120 @@
+"""The VP-SPDE, one whitened mode at a time: its clock, its bridge and the loss.
+
+Equations are those of Pieper-Sethmacher and Paulin, "Infinite-dimensional generative diffusions via
+Doob's h-transform". States z have shape (batch, channel, *band).
+"""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from fdm.diffusion.covariance import FLOOR
+from fdm.diffusion.schedule import Schedule
+from fdm.errors import require
+
+Steering = Callable[[Tensor, float], Tensor]
+"""(z, tau) to F = E[sig y - u eps | z]. The paper's steering is s = u F / (sig sqrt(c))."""
+
+FORGOTTEN = 40.0  # lam tau is capped here, where u = 2e-9: smaller numbers only slow the CPU down
+MIN_VARIANCE = 1e-4
+MAX_TYPICAL_RATE = 1e5
+
+
+class Process(nn.Module):
+    """The process with reference spectrum `c`, for whitened data of this mean and variance."""
+
+    c: Tensor
+    lam: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(
+        self,
+        c: Tensor,
+        *,
+        gamma: float,
+        schedule: Schedule,
+        mean: Tensor | None = None,
+        variance: Tensor | None = None,
+        tau_min: float | None = None,
+    ) -> None:
+        super().__init__()
+        require(0 <= gamma <= 1, f"gamma is {gamma}; it must lie in [0, 1]")
+        self.schedule, self.tau_max = schedule, schedule.end
+        buffers = {
+            "c": c,
+            "lam": (c / c.max()) ** -gamma,
+            "mean": torch.zeros_like(c) if mean is None else mean,
+            "variance": torch.ones_like(c) if variance is None else variance.clamp(MIN_VARIANCE),
+        }
+        for name, value in buffers.items():
+            self.register_buffer(name, value, persistent=False)
+        # Where the typical mode's noise has fallen to a small part of its signal.
+        rates = (self.lam / self.variance.clamp(max=1))[c > 2 * FLOOR * c.max()]
+        typical = min(float(rates.median()), MAX_TYPICAL_RATE)
+        self.tau_min = tau_min or min(0.02 / typical, 0.002, self.tau_max / 100)
+        require(
+            0 < self.tau_min < self.tau_max,
+            f"tau_min is {self.tau_min}; it must lie between 0 and the clock's end, {self.tau_max}",
+        )
+
+    def elapsed(self, tau: Tensor | float) -> Tensor:
+        """lam tau, for one clock or one for each example."""
+        if isinstance(tau, Tensor):
+            tau = tau.view(-1, *[1] * self.lam.ndim)
+        return (self.lam * tau).clamp(max=FORGOTTEN)
+
+    def scales(self, tau: Tensor | float) -> tuple[Tensor, Tensor]:
+        """u = exp(-lam tau / 2) and sig = sqrt(1 - u^2)."""
+        elapsed = self.elapsed(tau)
+        return torch.exp(-elapsed / 2), torch.sqrt(-torch.expm1(-elapsed))
+
+    def bridge(self, y: Tensor, tau: Tensor | float, eps: Tensor) -> Tensor:
+        """The bridge to the data y at clock tau (Remark 5.4): z = u y + sig eps."""
+        u, sig = self.scales(tau)
+        return u * y + sig * eps
+
+    def between(self, far: float, near: float, end: float) -> tuple[Tensor, Tensor, Tensor]:
+        """(a, b, v) with z_near | z_far, z_end ~ N(a z_far + b z_end, v), for any data."""
+        u_out, sig_out = self.scales(far - near)
+        u_in, sig_in = self.scales(near - end)
+        total = self.scales(far - end)[1] ** 2
+        return u_out * sig_in**2 / total, u_in * sig_out**2 / total, (sig_in * sig_out) ** 2 / total
+
+    def weights(self, tau: Tensor | float) -> Tensor:
+        """w of the loss (6), as a density in log tau."""
+        elapsed = self.elapsed(tau)
+        return elapsed / torch.expm1(elapsed)
+
+    def gaussian(self, z: Tensor, tau: Tensor | float) -> tuple[Tensor, Tensor]:
+        """A Gaussian's steering, and the size of what the true steering can add to it.
+
+        A mode much wider than the reference counts as unit components about unknown centres.
+        Their width then survives an error in the network.
+        """
+        u, sig = self.scales(tau)
+        narrow = self.variance.clamp(max=1)
+        total = u**2 * narrow + sig**2
+        steering = sig * (self.mean + u * (narrow - 1) * z) / total
+        return steering, torch.sqrt(sig**2 * self.variance + (u * narrow) ** 2) / total
+
+    def loss(self, steering: Tensor, y: Tensor, tau: Tensor, eps: Tensor) -> Tensor:
+        """The loss (6) of each example, in units in which the best diagonal Gaussian scores 1."""
+        u, sig = self.scales(tau)
+        error = (steering - (sig * y - u * eps)) / self.gaussian(y.new_zeros(()), tau)[1]
+        w = self.weights(tau)
+        return (w * error**2).flatten(1).sum(1) / w.flatten(1).sum(1)
+
+    def training_clock(self, q: Tensor, times: Literal["log", "uniform"]) -> Tensor:
+        """The quantiles q of the training clocks: uniform in t, or bell-shaped in log tau."""
+        if times == "uniform":
+            return self.schedule.clock(q).clamp(min=self.tau_min)
+        fraction = q / 2 + torch.acos(1 - 2 * q) / (2 * math.pi)
+        return self.tau_min * (self.tau_max / self.tau_min) ** fraction
+
+    def level(self, tau: Tensor) -> Tensor:
+        """log tau, mapped from the clock's range to [0, 1]."""
+        return (torch.log(tau / self.tau_min) / math.log(self.tau_max / self.tau_min)).clamp(min=0)

@@ -1,0 +1,93 @@
+"""The learned steering: a network between fixed, clock-dependent filters."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fdm.diffusion.basis import Basis
+from fdm.diffusion.process import Process, Steering
+
+FILTERS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """What a network must map: (batch, inputs, *grid) and a level to (batch, outputs, *grid)."""
+
+    inputs: int
+    outputs: int
+    grid: tuple[int, ...]
+    periodic: tuple[bool, ...]
+
+
+def working_size(modes: int) -> int:
+    """The next size that can be halved until 4 to 7 cells are left."""
+    unit = 2 ** max(0, modes.bit_length() - 3)
+    return unit * math.ceil(modes / unit)
+
+
+class LearnedSteering(nn.Module):
+    """F = a Gaussian's steering + a scale times the network.
+
+    A network class with `spectral = True` gets whitened coefficients. Any other gets fields on a
+    working grid. `context` holds the coefficients of extra input channels, such as a condition.
+    """
+
+    def __init__(
+        self,
+        process: Process,
+        basis: Basis,
+        network: Callable[..., nn.Module],
+        *,
+        context_channels: int = 0,
+        **init_args: object,
+    ) -> None:
+        super().__init__()
+        self.process, self.basis = process, basis
+        self.spectral = getattr(network, "spectral", False)
+        channels, *band = process.c.shape
+        self.grid = tuple(band if self.spectral else map(working_size, band))
+        outputs = channels * (1 if self.spectral else FILTERS)
+        periodic = tuple(kind == "fourier" for kind in basis.kinds)
+        shape = Shape(
+            inputs=outputs + context_channels, outputs=outputs, grid=self.grid, periodic=periodic
+        )
+        self.network = network(shape, **init_args)
+
+    def forward(
+        self, z: Tensor, tau: Tensor, context: Tensor | None = None, *, bf16: bool = False
+    ) -> Tensor:
+        """`tau` holds one clock for each example, or one for all."""
+        process, axes = self.process, tuple(range(2, z.ndim))
+        u, sig = process.scales(tau)
+        spread = torch.sqrt(u**2 * process.variance + sig**2)
+        x = (z - u * process.mean) / spread
+        if not self.spectral:
+            # The part of each mode that is signal, in three colours from the data's to white.
+            signal = u * process.variance.sqrt() / spread
+            amplitude = (process.c * process.variance).sqrt()
+            colour = (amplitude / amplitude.max()).sqrt()
+            filters = (signal * colour**2, signal * colour, signal)
+            norms = [f.square().sum(axes, keepdim=True).sqrt() + 1e-6 for f in filters]
+            x = torch.cat([x * (f / norm) for f, norm in zip(filters, norms, strict=True)], 1)
+        if context is not None:
+            x = torch.cat([x, context.expand(len(x), *context.shape[1:])], 1)
+        if not self.spectral:
+            x = self.basis.synthesize(x, self.grid)
+        with torch.autocast(z.device.type, torch.bfloat16, enabled=bf16):
+            out = self.network(x, process.level(tau).expand(len(z)))
+        out = out.to(z.dtype, memory_format=torch.contiguous_format)
+        if not self.spectral:
+            plain, low, lower = self.basis.analyze(out, z.shape[2:]).chunk(FILTERS, 1)
+            # A field of size 1 must give size 1 to each of the modes that count at this clock.
+            w = process.weights(tau) + 1e-12
+            count = w.sum(axes, keepdim=True) / w.square().sum(axes, keepdim=True).sqrt()
+            out = count * (plain + signal * (low + colour * lower))
+        gaussian, scale = process.gaussian(z, tau)
+        return gaussian + scale * out
+
+    def bind(self, context: Tensor | None = None, *, bf16: bool = False) -> Steering:
+        return lambda z, tau: self(z, z.new_full((1,), tau), context, bf16=bf16)

@@ -1,0 +1,121 @@
+"""How a user's file arranges one example. Inside fdm it is always (channel, *grid)."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from fdm.errors import require
+
+MAX_AXIS = 4096  # transforms are dense matrices, one per axis
+
+Values = TypeVar("Values", np.ndarray, Tensor)
+
+
+class Stack(Protocol):
+    """Examples that are read on demand: integer indices give (example, channel, *grid)."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, indices: np.ndarray, /) -> np.ndarray: ...
+
+
+def spread_out(total: int, count: int) -> np.ndarray:
+    """At most `count` sorted indices below `total`, the same on every call."""
+    return np.sort(np.random.default_rng(0).choice(total, min(count, total), replace=False))
+
+
+def _move(stack: Values, source: int, target: int) -> Values:
+    if isinstance(stack, Tensor):
+        return stack.movedim(source, target)
+    return np.moveaxis(stack, source, target)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Axis:
+    size: int
+    basis: str = "cosine"
+    name: str = ""
+    units: str = ""
+    coordinates: list[float] | None = None
+
+    def positions(self, size: int) -> np.ndarray:
+        """Coordinates of `size` cell centres that cover the same domain as this axis."""
+        if self.coordinates is None:
+            return (np.arange(size) + 0.5) / size
+        known = np.asarray(self.coordinates)
+        if size == self.size or self.size == 1:
+            return np.resize(known, size)
+        extended = np.r_[2 * known[0] - known[1], known, 2 * known[-1] - known[-2]]
+        index = (np.arange(size) + 0.5) * self.size / size - 0.5
+        return np.interp(index, np.arange(-1, self.size + 1), extended)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The grid, the channels and their labels.
+
+    `channel_axis` counts the axes of a stack of examples, so 1 means channels first; None means
+    that the file has no such axis. `variables` holds a name and a unit for each array that was
+    read. `picture` is a hint for figures: "mask" (ink below 0), "seismic" or "".
+    """
+
+    axes: list[Axis]
+    channels: int = 1
+    channel_axis: int | None = None
+    channel_labels: Axis | None = None
+    variables: list[list[str]] = field(default_factory=lambda: [["samples", ""]])
+    dtype: str = "float32"
+    picture: str = ""
+    depth_axis: int = 0
+
+    @classmethod
+    def from_dict(cls, plain: dict) -> "Layout":
+        axes, labels = [Axis(**axis) for axis in plain["axes"]], plain["channel_labels"]
+        return cls(**{**plain, "axes": axes, "channel_labels": labels and Axis(**labels)})
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        return self.channels * math.prod(self.grid)
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return tuple(axis.basis for axis in self.axes)
+
+    def channel_name(self, channel: int) -> str:
+        if len(self.variables) == self.channels:
+            return self.variables[channel][0]
+        return f"channel {channel}"
+
+    def shape(self, grid: tuple[int, ...] | None = None) -> tuple[int, ...]:
+        """The shape of one example in the file's order."""
+        shape = list(grid or self.grid)
+        if self.channel_axis is not None:
+            shape.insert(self.channel_axis - 1, self.channels)
+        return tuple(shape)
+
+    def from_file(self, stack: Values) -> Values:
+        if self.channel_axis is None:
+            return stack[:, None]
+        return _move(stack, self.channel_axis, 1)
+
+    def to_file(self, stack: Values) -> Values:
+        if self.channel_axis is None:
+            return stack[:, 0]
+        return _move(stack, 1, self.channel_axis)
+
+    def check_grid(self, grid: tuple[int, ...] | list[int] | None) -> tuple[int, ...]:
+        if grid is None:
+            return self.grid
+        require(
+            len(grid) == len(self.axes) and all(size >= 1 and size % 1 == 0 for size in grid),
+            f"the grid {list(grid)} is impossible: give one positive size for each of this "
+            f"model's {len(self.axes)} axes, such as {' '.join(map(str, self.grid))}",
+        )
+        return tuple(int(size) for size in grid)

@@ -1,0 +1,1 @@
+"""A trained model: its settings, its units, its statistics and its file."""

@@ -1,0 +1,175 @@
+"""The model as users see it: arrays in their own units and axis order."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from fdm.errors import require
+from fdm.model.observation import Observation
+from fdm.model.prior import Prior
+from fdm.posterior.operators import Operator
+from fdm.resources import require_memory
+
+BATCH_VALUES = 2**22  # a default batch holds at most this many values on the output grid
+
+
+@dataclass
+class Ensemble:
+    """Samples that are drawn as they are read. `leading` is (num,) or (conditions, num)."""
+
+    leading: tuple[int, ...]
+    grid: tuple[int, ...]
+    batches: Iterator[np.ndarray]
+    observation: Observation | None = None
+
+    def gather(self) -> np.ndarray:
+        first = next(self.batches)
+        whole = np.empty((math.prod(self.leading), *first.shape[1:]), first.dtype)
+        whole[: len(first)], done = first, len(first)
+        for batch in self.batches:
+            whole[done : done + len(batch)] = batch
+            done += len(batch)
+        return whole.reshape(*self.leading, *first.shape[1:])
+
+
+class Model(Prior):
+    def sample(self, num: int = 1, **options: Any) -> np.ndarray:
+        """`num` samples as one array, (num, *shape) or (conditions, num, *shape).
+
+        It takes the options of `stream`.
+        """
+        ensemble = self.stream(num, **options)
+        values = math.prod((*ensemble.leading, *self.layout.shape(ensemble.grid)))
+        size = values * np.dtype(self.layout.dtype).itemsize
+        require_memory(size, "this ensemble", "read it in batches from model.stream")
+        return ensemble.gather()
+
+    def stream(
+        self,
+        num: int,
+        *,
+        grid: Sequence[int] | None = None,
+        seed: int = 0,
+        condition: Any = None,
+        observed: ArrayLike | None = None,
+        noise: ArrayLike | None = None,
+        operator: Operator | None = None,
+        method: str = "auto",
+        batch_size: int | None = None,
+        devices: int = 1,
+        **sampler: Any,
+    ) -> Ensemble:
+        """Samples in batches. Sample i depends on the seed, and not on num, batch_size or devices.
+
+        Args:
+            grid: One size for each axis. By default the training grid.
+            condition: One condition or a stack of them, for a model trained on pairs.
+            observed: Measured values; NaN marks what was not measured.
+            noise: Their standard deviation: one number, or one for each value.
+            operator: The linear map from a field to the values. By default the identity.
+            method: The sampler of the boosted posterior: "auto", "particles", "chains" or
+                "langevin".
+            sampler: Changes to the run's `Sampler`, such as steps=16.
+        """
+        for name, value in ("num", num), ("batch_size", batch_size), ("devices", devices):
+            require(value is None or value >= 1, f"{name} is {value}; it must be at least 1")
+        require(seed >= 0, f"seed is {seed}; it cannot be negative")
+        sizes = self.layout.check_grid(None if grid is None else list(grid))
+        values = self.layout.channels * math.prod(sizes)
+        batch = min(batch_size or self._batch_size(values), 2**20)
+        matrices = sum(a * b for a, b in zip(sizes, self.space.modes, strict=True))
+        require_memory(
+            24 * values * min(batch, num) + 32 * matrices,
+            f"a batch on the grid {list(sizes)}",
+            "lower --grid or --batch_size",
+        )
+        settings = replace(self.sampler, **sampler)
+        conditions, stacked = self._conditions(condition)
+        leading = (len(condition), num) if stacked else (num,)
+        observation = None
+
+        def job(model: Model, start: int, stop: int) -> Tensor:
+            cases, members = np.divmod(np.arange(start, stop), num)
+            keys = [(seed, case, member) for case, member in zip(cases, members, strict=True)]
+            return model.draw(keys, settings, sizes, conditions(cases))
+
+        if observed is None:
+            require(
+                noise is None and operator is None,
+                "a noise level or an operator was given without --observed values",
+            )
+        else:
+            require(not stacked, "with --observed, give one condition and not a stack")
+            given = conditions(np.zeros(1, int))
+            observation = Observation(self, observed, noise, operator, sizes, given, method)
+            job = observation.job(seed, settings, sizes, batch)  # type: ignore[assignment]
+            batch = observation.group_size or batch
+        batches = self._run(job, math.prod(leading), batch, devices)
+        return Ensemble(leading, sizes, batches, observation)
+
+    def _batch_size(self, values: int) -> int:
+        cells = 2**16 if self.device.type == "cpu" else 2**20
+        return max(1, min(cells // math.prod(self.space.band), BATCH_VALUES // values, 1024))
+
+    def _conditions(self, condition: Any) -> tuple[Callable[[np.ndarray], Tensor | None], bool]:
+        """A reader of the conditions of given cases, and whether there is a stack of them."""
+        layout = self.condition_layout
+        if layout is None:
+            require(condition is None, "this model was not trained on pairs; leave out --condition")
+            return lambda cases: None, False
+        shape = layout.shape()
+        require(
+            condition is not None,
+            f"this model was trained on pairs and needs --condition, of shape {shape}",
+        )
+        if not hasattr(condition, "rows"):  # a lazy array from a file stays on the disk
+            condition = torch.as_tensor(np.array(condition, float)).numpy()
+        found = tuple(condition.shape)
+
+        def squeezed(sizes: tuple[int, ...]) -> list[int]:
+            return [size for size in sizes if size != 1]
+
+        one = squeezed(found) == squeezed(shape) and len(found) <= len(shape)
+        require(
+            one or (found and found[0] and squeezed(found[1:]) == squeezed(shape)),
+            f"the condition has shape {found}; this model needs {shape}, or a stack of those",
+        )
+
+        def read(cases: np.ndarray) -> Tensor:
+            if one:
+                rows = condition[...]
+            else:
+                rows = condition[int(cases[0]) : int(cases[-1]) + 1][cases - cases[0]]
+            require(np.isfinite(rows).all(), "the condition has values that are not finite")
+            return torch.from_numpy(layout.from_file(rows.reshape(-1, *shape)))
+
+        return read, not one
+
+    def _run(self, job: Callable, total: int, batch: int, devices: int) -> Iterator[np.ndarray]:
+        """Share the batches out among copies of the model, and yield them in order."""
+        models = [self] * devices
+        if self.device.type == "cuda" and devices > 1:
+            count = torch.cuda.device_count()
+            require(devices <= count, f"devices is {devices}, and this machine has {count} GPUs")
+            models = [copy.deepcopy(self).to(f"cuda:{index}") for index in range(devices)]
+
+        def run(model: Model, start: int) -> np.ndarray:
+            fields = job(model, start, min(start + batch, total))
+            fields = fields.to(getattr(torch, self.layout.dtype))
+            return self.layout.to_file(fields.cpu().numpy())
+
+        def batches() -> Iterator[np.ndarray]:
+            with ThreadPoolExecutor(devices) as pool:
+                for first in range(0, total, batch * devices):
+                    starts = range(first, total, batch)[:devices]
+                    yield from (pool.map if devices > 1 else map)(run, models, starts)
+
+        return batches()

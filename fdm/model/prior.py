@@ -1,0 +1,94 @@
+"""The parts of a model that training and sampling share."""
+
+import inspect
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+
+import torch
+from torch import Tensor, nn
+
+from fdm.classes import import_class
+from fdm.diffusion.basis import corner
+from fdm.diffusion.mixture import GaussianMixture
+from fdm.diffusion.process import Process
+from fdm.diffusion.steering import LearnedSteering
+from fdm.errors import FdmError, first_line
+from fdm.layout import Layout
+from fdm.model.settings import Settings
+from fdm.model.space import Space
+from fdm.sampling.noise import Noise
+from fdm.sampling.sampler import Sampler, draw
+
+
+class Prior(nn.Module):
+    """A distribution over functions, or one for each condition. Fields are (n, channel, *grid)."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        layout: Layout,
+        condition_layout: Layout | None,
+        statistics: dict[str, Tensor],
+        *,
+        sampler: Sampler = Sampler(),
+        trust: Collection[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self.settings, self.layout, self.condition_layout = settings, layout, condition_layout
+        self.statistics, self.sampler = statistics, sampler
+        self.space = Space(layout, statistics)
+        self.process = Process(
+            self.space.c[corner(self.space.band)].contiguous(),
+            gamma=settings.gamma,
+            schedule=settings.schedule,
+            mean=statistics["data_mean"],
+            variance=statistics["data_variance"],
+            tau_min=settings.tau_min,
+        )
+        self.start = None
+        if condition_layout is None:
+            parts = [statistics[f"start_{name}"] for name in ("weights", "means", "variances")]
+            self.start = GaussianMixture(*parts)
+        name, arguments = settings.network.class_path, settings.network.init_args
+        network = import_class(name, nn.Module, trust)
+        try:
+            inspect.signature(network).bind(None, **arguments)
+            self.steering = LearnedSteering(
+                self.process,
+                self.space.basis,
+                network,
+                context_channels=self.space.context_channels,
+                **arguments,
+            )
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise FdmError(f"cannot build {name} with {arguments}: {first_line(error)}") from error
+
+    @property
+    def device(self) -> torch.device:
+        return self.space.c.device
+
+    def blueprint(self) -> dict:
+        """Tensors and plain values from which the model is rebuilt."""
+        return {
+            "settings": asdict(self.settings),
+            "layout": asdict(self.layout),
+            "condition_layout": self.condition_layout and asdict(self.condition_layout),
+            "statistics": self.statistics,
+            "sampler": asdict(self.sampler),
+        }
+
+    @torch.no_grad()
+    def draw(
+        self,
+        keys: Sequence[Sequence[int]],
+        sampler: Sampler,
+        grid: Sequence[int],
+        conditions: Tensor | None = None,
+    ) -> Tensor:
+        """One sample for each key of the noise, with one condition each or one for all."""
+        noise = Noise(keys, device=self.device)
+        given = self.space.given(None if conditions is None else conditions.to(self.device))
+        z = noise.normal(self.space.c.shape)  # modes above the band follow the reference
+        steering = self.steering.bind(given.context, bf16=sampler.bf16)
+        z[corner(self.space.band)] = draw(self.process, steering, self.start, sampler, noise)
+        return self.space.decode(z, given, grid)

@@ -1,0 +1,56 @@
+"""What defines a model, apart from its data and its weights."""
+
+from dataclasses import dataclass, field
+
+from fdm.diffusion.covariance import Covariance
+from fdm.diffusion.schedule import Schedule
+from fdm.errors import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    """A network class and its arguments.
+
+    Args:
+        class_path: fdm.networks.UNet, MLP, FNO or UNO, or your own class.
+        init_args: Its keyword arguments.
+    """
+
+    class_path: str = "fdm.networks.UNet"
+    init_args: dict = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The process and the network.
+
+    Args:
+        gamma: 0 noises all modes at one rate; 1 brings them out from coarse to fine.
+        covariance: The reference covariance.
+        schedule: The noise schedule.
+        band: Modes on each axis that the network learns. By default from the data's spectrum.
+        modes: Modes on each axis of a sample. By default the training grid; further modes are
+            Gaussian with a trace-class spectrum.
+        center: Subtract the data's mean first.
+        linear: With a condition, subtract the best linear estimate first.
+        tau_min: The smallest clock that is trained. By default from the data's spectrum.
+        network: The network.
+    """
+
+    gamma: float = 1.0
+    covariance: Covariance = Covariance()
+    schedule: Schedule = Schedule()
+    band: list[int] | None = None
+    modes: list[int] | None = None
+    center: bool = True
+    linear: bool = True
+    tau_min: float | None = None
+    network: Network = Network()
+
+    def __post_init__(self) -> None:
+        require(0 <= self.gamma <= 1, f"gamma is {self.gamma}; it must lie in [0, 1]")
+
+    @classmethod
+    def from_dict(cls, plain: dict) -> "Settings":
+        parts = {"covariance": Covariance, "schedule": Schedule, "network": Network}
+        return cls(**{**plain, **{name: kind(**plain[name]) for name, kind in parts.items()}})

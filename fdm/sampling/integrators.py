@@ -1,0 +1,82 @@
+"""Integrate the forced process over a falling list of clocks."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fdm.diffusion.process import Process, Steering
+from fdm.sampling.noise import Noise
+
+Integrator = Literal["multistep", "flow", "exponential", "euler"]
+
+POWER = 14
+WIDE = 4.0  # a mode whose whitened second moment exceeds this has F proportional to sig
+
+
+def power_grid(start: float, stop: float, steps: int) -> list[float]:
+    """`steps` steps that are uniform in tau^(1/14): nearly geometric, and finer at high noise."""
+    roots = torch.linspace(start ** (1 / POWER), stop ** (1 / POWER), steps + 1, dtype=torch.float64)
+    return [start, *(roots[1:-1] ** POWER).tolist(), stop][: steps + 1]
+
+
+def uniform_grid(process: Process, steps: int) -> list[float]:
+    """The paper's grid: `steps` equal steps in t."""
+    clocks = process.schedule.clock(torch.linspace(1, 0, steps + 1, dtype=torch.float64))
+    return list(dict.fromkeys([*clocks[:-1].tolist(), 0.0]))  # the cosine cap repeats a clock
+
+
+class Drift:
+    """The deterministic part of each step of an exponential integrator.
+
+    The reference is integrated exactly. The rest is sig^p G with G extrapolated in log tau from
+    the last two evaluations: p = 1 on modes far wider than the reference, and p = 0 on the others.
+    """
+
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self.wide = process.variance + process.mean**2 > WIDE
+        self.previous: tuple[float, Tensor] | None = None
+
+    def __call__(self, z: Tensor, force: Tensor, tau0: float, tau1: float, *, flow: bool) -> Tensor:
+        (u0, sig0), (u1, sig1) = self.process.scales(tau0), self.process.scales(tau1)
+        g = middle = force / torch.where(self.wide, sig0, 1)
+        if self.previous and tau1 > 0:
+            tau, before = self.previous
+            middle = g + (g - before) * (math.log(tau1 / tau0) / (2 * math.log(tau0 / tau)))
+        self.previous = tau0, g
+        rho, spread = self.process.scales(tau0 - tau1)
+        if flow:
+            turn = torch.atan2(sig0, u0) - torch.atan2(sig1, u1)
+            return z + torch.where(self.wide, u1 * spread**2 / (1 + rho), turn) * middle
+        return rho * z + spread**2 * u1 * torch.where(self.wide, 1, 2 / (sig0 + sig1)) * middle
+
+
+def integrate(
+    process: Process,
+    steering: Steering,
+    z: Tensor,
+    clocks: Sequence[float],
+    noise: Noise,
+    integrator: Integrator = "multistep",
+) -> Tensor:
+    """One evaluation of the steering for each step. The multistep SDE ends on a flow step to 0."""
+    drift = Drift(process)
+    for tau0, tau1 in itertools.pairwise(clocks):
+        force = steering(z, tau0)
+        u0, sig0 = process.scales(tau0)
+        rho, spread = process.scales(tau0 - tau1)
+        if integrator == "euler":  # the paper's: implicit in the reference, explicit in the rest
+            h = process.lam * (tau0 - tau1)
+            z = (z + h * u0 / sig0 * force + h.sqrt() * noise.normal(z.shape[1:])) / (1 + h / 2)
+        elif integrator == "exponential":
+            pull = spread**2 * process.scales(tau1)[0] / sig0
+            z = rho * z + pull * force + spread * noise.normal(z.shape[1:])
+        elif integrator == "flow" or tau1 == 0:
+            z = drift(z, force, tau0, tau1, flow=True)
+        else:
+            z = drift(z, force, tau0, tau1, flow=False) + spread * noise.normal(z.shape[1:])
+    return z

@@ -1,0 +1,115 @@
+"""Draw from the forced process: a start, Langevin, and an integrator."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fdm.diffusion.mixture import GaussianMixture
+from fdm.diffusion.process import Process, Steering
+from fdm.errors import require
+from fdm.sampling.integrators import Integrator, integrate, power_grid, uniform_grid
+from fdm.sampling.noise import Noise
+
+LANGEVIN_STEPS = 50
+REMEMBERED = 0.05  # with less signal than this at the clock's end, the start needs no Langevin
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampler:
+    """How to sample. None of this affects training.
+
+    Args:
+        integrator: "multistep" (exponential, second order), "flow" (its deterministic version),
+            "exponential" (first order) or "euler" (the paper's).
+        steps: Steps of the integrator; each evaluates the network once.
+        spacing: "power" is nearly geometric in the clock. "uniform" is the paper's, uniform in t.
+        start: Start from a mixture "fitted" to the training data, or from the "reference".
+        langevin: Langevin steps before the integrator. By default 50 if the clock is too short
+            to forget the data, and none otherwise.
+        bf16: Run the network in bfloat16: faster, but samples then vary with the batch size in
+            the second or third digit.
+    """
+
+    integrator: Integrator = "multistep"
+    steps: int = 32
+    spacing: Literal["power", "uniform"] = "power"
+    start: Literal["fitted", "reference"] = "fitted"
+    langevin: int | None = None
+    bf16: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.steps >= 1, f"steps is {self.steps}; it must be at least 1")
+        require((self.langevin or 0) >= 0, f"langevin is {self.langevin}; it cannot be negative")
+        require(
+            self.integrator in ("multistep", "flow", "exponential", "euler")
+            and self.spacing in ("power", "uniform")
+            and self.start in ("fitted", "reference"),
+            f"{self} names an unknown integrator, spacing or start",
+        )
+
+    def clocks(self, process: Process) -> list[float]:
+        if self.spacing == "uniform":
+            return uniform_grid(process, self.steps)
+        return [*power_grid(process.tau_max, process.tau_min, self.steps - 1), 0.0]
+
+    def langevin_steps(self, process: Process) -> int:
+        if self.langevin is not None:
+            return self.langevin
+        signal = process.scales(process.tau_max)[0] * (process.variance + process.mean**2).sqrt()
+        return LANGEVIN_STEPS if signal.max() > REMEMBERED else 0
+
+
+def langevin_step(process: Process, tau: float) -> float:
+    """A stable step: the noised data is nowhere narrower than sig."""
+    return min(0.2, float(process.scales(tau)[1].min()) ** 2 / 2)
+
+
+def langevin(
+    process: Process, steering: Steering, z: Tensor, tau: float, steps: int, noise: Noise
+) -> Tensor:
+    """Preconditioned Crank-Nicolson Langevin: z <- a z + (1 - a) r + sqrt(1 - a^2) xi."""
+    u, sig = process.scales(tau)
+    a = math.exp(-langevin_step(process, tau))
+    for _ in range(steps):
+        r = u / sig * steering(z, tau)
+        z = a * z + (1 - a) * r + math.sqrt(1 - a**2) * noise.normal(z.shape[1:])
+    return z
+
+
+def start(
+    process: Process,
+    steering: Steering,
+    fitted: GaussianMixture | None,
+    sampler: Sampler,
+    noise: Noise,
+) -> Tensor:
+    """A draw from the data noised to the end of the clock."""
+    z = noise.normal(process.c.shape)
+    if fitted is not None and sampler.start == "fitted":
+        z = fitted.noised(process, process.tau_max).draw(noise.uniform(), z)
+    return langevin(process, steering, z, process.tau_max, sampler.langevin_steps(process), noise)
+
+
+def require_finite(z: Tensor) -> Tensor:
+    require(
+        torch.isfinite(z).all(),
+        "the sampler's state became non-finite, so there is no result; try more --steps, and "
+        "check that training converged",
+    )
+    return z
+
+
+def draw(
+    process: Process,
+    steering: Steering,
+    fitted: GaussianMixture | None,
+    sampler: Sampler,
+    noise: Noise,
+) -> Tensor:
+    """Whitened samples on the band, one for each row of `noise`."""
+    z = start(process, steering, fitted, sampler, noise)
+    clocks = sampler.clocks(process)
+    return require_finite(integrate(process, steering, z, clocks, noise, sampler.integrator))

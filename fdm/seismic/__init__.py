@@ -1,0 +1,1 @@
+"""Training pairs for seismic imaging, simulated with the wave equation."""

@@ -1,0 +1,123 @@
+"""Turn migrated sections into (reflectivity, migrated image) pairs in the published layout."""
+
+import hashlib
+import json
+import math
+from dataclasses import asdict
+from pathlib import Path
+
+import h5py
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from fdm.data.patches import Patches, open_sections, split_patches
+from fdm.data.readers import reading
+from fdm.errors import require
+from fdm.resources import replacing
+from fdm.seismic.born import Born, Survey
+
+TEST = 2  # the dataset `split` holds 0 for training, 1 for validation and 2 for testing
+PILOT = 8  # patches whose records set the signal's level
+
+
+def simulate(
+    sections: str,
+    *,
+    out: Path,
+    key: str | list[str] | None = None,
+    patch: tuple[int, int] = (64, 64),
+    pairs: int = 1600,
+    held_out: int = 64,
+    noise: float = 2.0,
+    survey: Survey = Survey(),
+    like: Path | None = None,
+    seed: int = 0,
+) -> None:
+    """Simulate training pairs from migrated sections. Run it again to resume.
+
+    Args:
+        sections: A file of sections with axes (time or depth, trace), or a wildcard pattern.
+        out: The HDF5 file to write.
+        key: The array or arrays of the file that hold the sections.
+        patch: Samples and traces of a patch.
+        pairs: Training pairs.
+        held_out: Validation pairs, and again test pairs, from regions that training never sees.
+        noise: The records' noise, as a multiple of the signal's root mean square.
+        survey: The acquisition and the background.
+        like: Another file of pairs. Copy its patch, survey, amplitude and noise, and write only
+            `held_out` test pairs: a test of that file's model on new geology.
+        seed: Chooses the patches and the noise.
+    """
+    require(min(pairs, held_out) >= 1, "--pairs and --held_out must be at least 1")
+    require(0 <= noise < math.inf, f"--noise is {noise}; it must be zero or positive")
+    require(seed >= 0, f"--seed is {seed}; it must be zero or positive")
+    recipe: dict = {"patch": list(patch), "survey": asdict(survey), "noise": noise}
+    if like:
+        recipe = _recipe(like)
+    born = Born(Survey(**recipe["survey"]), tuple(recipe["patch"]))
+    parts = split_patches(open_sections(sections, key, recipe["patch"], "--"), recipe["patch"])
+    rng = np.random.default_rng(seed)
+    counts = [held_out] * 3 if like else [pairs, held_out, held_out]
+    corners = [rng.permutation(part.corners)[:n] for part, n in zip(parts, counts, strict=True)]
+    split = np.repeat([0, 1, TEST], [len(found) for found in corners])
+    patches = Patches(parts[0].sections, parts[0].patch, np.concatenate(corners))
+    if like:
+        patches.corners, split = rng.permutation(patches.corners)[:held_out], np.full(held_out, TEST)
+        split = split[: len(patches)]
+    pilot = patches[np.arange(min(256, len(patches) if like else len(corners[0])))][:, 0]
+    rms = float(np.sqrt(np.mean(pilot**2)))
+    request = json.dumps([recipe, seed, patches.corners.tolist()]).encode() + pilot.tobytes()
+    recipe["request"] = hashlib.sha256(request).hexdigest()
+
+    partial = out.with_name(out.name + ".partial")
+    for path in out, partial:
+        require(
+            not path.exists() or _recipe(path)["request"] == recipe["request"],
+            f"{path} was made from other sections or settings; choose another --out",
+        )
+    if not out.exists():
+        if not partial.exists():
+            if not like:
+                records = [born(torch.from_numpy(one / rms).float()) for one in pilot[:PILOT]]
+                level = rms * float(torch.stack(records).square().mean().sqrt())
+                recipe |= {"rms": rms, "noise_level": noise * level}
+            _create(partial, recipe, patches, split)
+        _fill(partial, born, patches, rms, seed)
+        partial.replace(out)
+    train, validation, test = np.bincount(split, minlength=3)
+    print(f"{out} holds {train:,} training, {validation:,} validation and {test:,} test pairs")
+
+
+def _recipe(path: Path) -> dict:
+    require(path.is_file(), f"there is no file {path}")
+    with reading(path), h5py.File(path, "r") as file:
+        require("recipe" in file.attrs, f"{path} exists and was not written by fdm simulate")
+        return json.loads(file.attrs["recipe"])
+
+
+def _create(path: Path, recipe: dict, patches: Patches, split: np.ndarray) -> None:
+    """Allocate everything now: later writes then change no metadata, and a kill breaks nothing."""
+    with replacing(path) as temporary, h5py.File(temporary, "w") as file:
+        file.attrs["recipe"] = json.dumps(recipe)
+        file["split"], file["corner"], file["done"] = split, patches.corners, 0
+        for name in "dm", "rtm":
+            file.create_dataset(name, (len(patches), 1, *patches.patch[::-1]), "float32")[-1] = 0
+
+
+def _fill(path: Path, born: Born, patches: Patches, rms: float, seed: int) -> None:
+    recipe = _recipe(path)
+    with reading(path), h5py.File(path, "r+") as file:
+        done = int(file["done"][()])
+        if done:
+            print(f"Resuming from pair {done}")
+        for index in tqdm(range(done, len(patches)), "Simulating", len(patches), initial=done):
+            # The operator is linear, so unit amplitude keeps float32 in range for any units.
+            unit = torch.from_numpy(patches[np.array([index])][0, 0] / rms).float()
+            state = int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
+            noise = born.noise(torch.Generator().manual_seed(state))
+            image = born.image(unit, noise * (recipe["noise_level"] / recipe["rms"]))
+            file["dm"][index, 0] = recipe["rms"] * unit.numpy().T
+            file["rtm"][index, 0] = recipe["rms"] * image.numpy().T
+            file.flush()
+            file["done"][()] = index + 1
