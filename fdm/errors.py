@@ -13,3 +13,7 @@ def require(condition: object, message: str) -> None:
 def first_line(error: BaseException) -> str:
     """What a library's exception says, cut to fit into a one-line message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+class Interrupted(FdmError):
+    """A signal stopped the work, and running it again resumes it."""

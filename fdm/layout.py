@@ -27,6 +27,10 @@ def spread_out(total: int, count: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(total, min(count, total), replace=False))
 
 
+def squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
 def _move(stack: Values, source: int, target: int) -> Values:
     if isinstance(stack, Tensor):
         return stack.movedim(source, target)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -13,9 +14,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fdm.errors import require
+from fdm.layout import squeezed
 from fdm.model.observation import Observation
 from fdm.model.prior import Prior
 from fdm.posterior.operators import Operator
+from fdm.posterior.solve import STEPS as POSTERIOR_STEPS
 from fdm.resources import require_memory
 
 BATCH_VALUES = 2**22  # a default batch holds at most this many values on the output grid
@@ -50,7 +53,10 @@ class Model(Prior):
         values = math.prod((*ensemble.leading, *self.layout.shape(ensemble.grid)))
         size = values * np.dtype(self.layout.dtype).itemsize
         require_memory(size, "this ensemble", "read it in batches from model.stream")
-        return ensemble.gather()
+        samples = ensemble.gather()
+        if ensemble.observation and (doubt := ensemble.observation.doubt()):
+            warnings.warn(doubt, stacklevel=2)
+        return samples
 
     def stream(
         self,
@@ -84,19 +90,23 @@ class Model(Prior):
         require(seed >= 0, f"seed is {seed}; it cannot be negative")
         sizes = self.layout.check_grid(None if grid is None else list(grid))
         values = self.layout.channels * math.prod(sizes)
-        batch = min(batch_size or self._batch_size(values), 2**20)
+        batch = min(batch_size or self.batch_size(sizes), 2**20)
         matrices = sum(a * b for a, b in zip(sizes, self.space.modes, strict=True))
         require_memory(
             24 * values * min(batch, num) + 32 * matrices,
             f"a batch on the grid {list(sizes)}",
             "lower --grid or --batch_size",
         )
+        if observed is not None:
+            sampler = {"steps": POSTERIOR_STEPS, **sampler}
         settings = replace(self.sampler, **sampler)
         conditions, stacked = self._conditions(condition)
         leading = (len(condition), num) if stacked else (num,)
         observation = None
 
         def job(model: Model, start: int, stop: int) -> Tensor:
+            if observation:
+                return observation.draw(model, seed, range(start, stop))
             cases, members = np.divmod(np.arange(start, stop), num)
             keys = [(seed, case, member) for case, member in zip(cases, members, strict=True)]
             return model.draw(keys, settings, sizes, conditions(cases))
@@ -109,13 +119,13 @@ class Model(Prior):
         else:
             require(not stacked, "with --observed, give one condition and not a stack")
             given = conditions(np.zeros(1, int))
-            observation = Observation(self, observed, noise, operator, sizes, given, method)
-            job = observation.job(seed, settings, sizes, batch)  # type: ignore[assignment]
+            observation = Observation(self, observed, noise, operator, sizes, given, settings, method)
             batch = observation.group_size or batch
         batches = self._run(job, math.prod(leading), batch, devices)
         return Ensemble(leading, sizes, batches, observation)
 
-    def _batch_size(self, values: int) -> int:
+    def batch_size(self, grid: Sequence[int]) -> int:
+        values = self.layout.channels * math.prod(grid)
         cells = 2**16 if self.device.type == "cpu" else 2**20
         return max(1, min(cells // math.prod(self.space.band), BATCH_VALUES // values, 1024))
 
@@ -133,9 +143,6 @@ class Model(Prior):
         if not hasattr(condition, "rows"):  # a lazy array from a file stays on the disk
             condition = torch.as_tensor(np.array(condition, float)).numpy()
         found = tuple(condition.shape)
-
-        def squeezed(sizes: tuple[int, ...]) -> list[int]:
-            return [size for size in sizes if size != 1]
 
         one = squeezed(found) == squeezed(shape) and len(found) <= len(shape)
         require(

@@ -15,7 +15,7 @@ from fdm.diffusion.steering import LearnedSteering
 from fdm.errors import FdmError, first_line
 from fdm.layout import Layout
 from fdm.model.settings import Settings
-from fdm.model.space import Space
+from fdm.model.space import Given, Space
 from fdm.sampling.noise import Noise
 from fdm.sampling.sampler import Sampler, draw
 
@@ -49,7 +49,7 @@ class Prior(nn.Module):
         if condition_layout is None:
             parts = [statistics[f"start_{name}"] for name in ("weights", "means", "variances")]
             self.start = GaussianMixture(*parts)
-        name, arguments = settings.network.class_path, settings.network.init_args
+        name, arguments = settings.network, settings.network_args
         network = import_class(name, nn.Module, trust)
         try:
             inspect.signature(network).bind(None, **arguments)
@@ -77,6 +77,9 @@ class Prior(nn.Module):
             "sampler": asdict(self.sampler),
         }
 
+    def given(self, conditions: Tensor | None) -> Given:
+        return self.space.given(None if conditions is None else conditions.to(self.device))
+
     @torch.no_grad()
     def draw(
         self,
@@ -87,7 +90,7 @@ class Prior(nn.Module):
     ) -> Tensor:
         """One sample for each key of the noise, with one condition each or one for all."""
         noise = Noise(keys, device=self.device)
-        given = self.space.given(None if conditions is None else conditions.to(self.device))
+        given = self.given(conditions)
         z = noise.normal(self.space.c.shape)  # modes above the band follow the reference
         steering = self.steering.bind(given.context, bf16=sampler.bf16)
         z[corner(self.space.band)] = draw(self.process, steering, self.start, sampler, noise)

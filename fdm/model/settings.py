@@ -8,19 +8,6 @@ from fdm.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)
-class Network:
-    """A network class and its arguments.
-
-    Args:
-        class_path: fdm.networks.UNet, MLP, FNO or UNO, or your own class.
-        init_args: Its keyword arguments.
-    """
-
-    class_path: str = "fdm.networks.UNet"
-    init_args: dict = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True)
 class Settings:
     """The process and the network.
 
@@ -34,7 +21,8 @@ class Settings:
         center: Subtract the data's mean first.
         linear: With a condition, subtract the best linear estimate first.
         tau_min: The smallest clock that is trained. By default from the data's spectrum.
-        network: The network.
+        network: fdm.networks.UNet, MLP, FNO or UNO, or your own class.
+        network_args: Its keyword arguments.
     """
 
     gamma: float = 1.0
@@ -45,12 +33,13 @@ class Settings:
     center: bool = True
     linear: bool = True
     tau_min: float | None = None
-    network: Network = Network()
+    network: str = "fdm.networks.UNet"
+    network_args: dict = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require(0 <= self.gamma <= 1, f"gamma is {self.gamma}; it must lie in [0, 1]")
 
     @classmethod
     def from_dict(cls, plain: dict) -> "Settings":
-        parts = {"covariance": Covariance, "schedule": Schedule, "network": Network}
+        parts = {"covariance": Covariance, "schedule": Schedule}
         return cls(**{**plain, **{name: kind(**plain[name]) for name, kind in parts.items()}})

@@ -68,11 +68,11 @@ def langevin_step(process: Process, tau: float) -> float:
 
 
 def langevin(
-    process: Process, steering: Steering, z: Tensor, tau: float, steps: int, noise: Noise
+    process: Process, steering: Steering, z: Tensor, tau: float, steps: int, noise: Noise, step: float | None = None
 ) -> Tensor:
     """Preconditioned Crank-Nicolson Langevin: z <- a z + (1 - a) r + sqrt(1 - a^2) xi."""
     u, sig = process.scales(tau)
-    a = math.exp(-langevin_step(process, tau))
+    a = math.exp(-(step or langevin_step(process, tau)))
     for _ in range(steps):
         r = u / sig * steering(z, tau)
         z = a * z + (1 - a) * r + math.sqrt(1 - a**2) * noise.normal(z.shape[1:])

@@ -1,0 +1,53 @@
+"""The command line. A command's module, and torch with it, is imported only when it runs."""
+
+import argparse
+import importlib
+import sys
+
+from fdm.errors import FdmError, Interrupted
+
+COMMANDS = {
+    "fit": "train a model, or resume one: fdm fit --config configs/demo.yaml",
+    "sample": "draw samples or a posterior: fdm sample RUN --num 64 --out samples.png",
+    "evaluate": "write metrics and a report: fdm evaluate RUN",
+    "simulate": "make seismic training pairs: fdm simulate line.sgy --out pairs.h5",
+}
+TRY_AGAIN = 75  # EX_TEMPFAIL: the status of an interrupted command
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(
+        prog="fdm",
+        description="Forced diffusion models: learn distributions over functions.",
+        epilog="fdm COMMAND --help lists a command's options.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, text in COMMANDS.items():
+        commands.add_parser(name, help=text)
+    name = parser.parse_args(arguments[:1]).command
+    try:
+        importlib.import_module(f"fdm.commands.{name}").main(arguments[1:])
+    except (Interrupted, KeyboardInterrupt) as error:
+        print(f"fdm {name}: {str(error) or 'interrupted'}", file=sys.stderr)
+        return TRY_AGAIN
+    except Exception as error:
+        message = explain(error)
+        if message is None:
+            raise
+        print(f"fdm {name}: {' '.join(message.split())}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def explain(error: BaseException) -> str | None:
+    """The message for a fault of the input, which parsers wrap in their own errors."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, FdmError):
+            return str(cause)
+        cause = cause.__cause__
+    expected = ("ArgumentError", "MisconfigurationException", "OutOfMemoryError", "MemoryError")
+    if type(error).__name__ in expected or type(error).__module__.startswith(("omegaconf", "jsonargparse")):
+        return str(error) or "out of memory"
+    return None

@@ -1,0 +1,1 @@
+"""Posteriors of linear measurements by tilted transport (Bruna and Han)."""

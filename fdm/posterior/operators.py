@@ -1,0 +1,163 @@
+"""Linear maps from a field to measured values. All adjoints come from autograd."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from fdm.diffusion.basis import Basis, along_axes, wavenumbers
+from fdm.errors import FdmError, first_line, require
+from fdm.layout import Axis, Layout
+
+Map = Callable[[Tensor], Tensor]
+
+
+def _for_each_axis(value: float | Sequence[float], layout: Layout, name: str) -> np.ndarray:
+    values = np.array(value, float).ravel()
+    count = len(layout.axes)
+    require(len(values) in (1, count), f"{name} is {value}; give one number or {count}")
+    return np.resize(values, count)
+
+
+@dataclass
+class Blur:
+    """A Gaussian blur, `width` training cells in standard deviation. Edges mirror or wrap."""
+
+    width: float | Sequence[float]
+
+    def bind(self, layout: Layout, grid: Sequence[int]) -> Map:
+        widths = _for_each_axis(self.width, layout, "the blur's width")
+        require(np.all((widths >= 0) & (widths < math.inf)), "a blur's width cannot be negative")
+        matrices = []
+        for axis, size, width in zip(layout.axes, grid, widths, strict=True):
+            basis, k = Basis((axis.basis,)), wavenumbers(axis.basis, size)
+            response = torch.exp(-((math.pi * k * width / axis.size) ** 2) / 2)
+            matrices.append(basis.synthesize(response * basis.analyze(torch.eye(size).double())).T)
+        return lambda x: layout.to_file(along_axes(x, [matrix.to(x) for matrix in matrices]))
+
+
+@dataclass
+class Downsample:
+    """The mean over blocks of `factor` cells."""
+
+    factor: int | Sequence[int]
+
+    def bind(self, layout: Layout, grid: Sequence[int]) -> Map:
+        factors = _for_each_axis(self.factor, layout, "the downsampling factor")
+        require(
+            np.all((factors >= 1) & (factors % 1 == 0)) and not np.any(np.mod(grid, factors)),
+            f"the downsampling factor {self.factor} must divide the grid {list(grid)}",
+        )
+        matrices = [
+            torch.eye(size // step).double().repeat_interleave(step, 1) / step
+            for size, step in zip(grid, map(int, factors), strict=True)
+        ]
+        return lambda x: layout.to_file(along_axes(x, [matrix.to(x) for matrix in matrices]))
+
+
+@dataclass
+class Points:
+    """Values at `positions` (point, axis): (point,), or (point, channel) for several channels.
+
+    Positions are in the training file's coordinates. An axis without any runs from 0 to 1.
+    """
+
+    positions: ArrayLike
+
+    def bind(self, layout: Layout, grid: Sequence[int]) -> Map:
+        positions, count = np.array(self.positions, float), len(layout.axes)
+        if count == 1 and positions.size == max(positions.shape, default=1):
+            positions = positions.reshape(-1, 1)
+        require(
+            positions.ndim == 2 and positions.shape[1] == count,
+            f"the points have shape {positions.shape}; this model needs (points, {count})",
+        )
+        unit = [_to_unit(*pair) for pair in zip(layout.axes, positions.T, strict=True)]
+        points, basis = torch.from_numpy(np.stack(unit, 1)), Basis(layout.kinds)
+        return lambda x: basis.evaluate(basis.analyze(x), points).mT.squeeze(2)
+
+
+def _to_unit(axis: Axis, positions: np.ndarray) -> np.ndarray:
+    """Coordinates to fractions of the domain, whose edges lie half a cell outside the centres."""
+    known = axis.positions(axis.size)
+    edges = [0.0, 1.0]
+    if axis.size > 1:
+        edges = [1.5 * known[0] - known[1] / 2, 1.5 * known[-1] - known[-2] / 2]
+    low, high = sorted(edges)
+    if axis.basis == "fourier":
+        positions = low + (positions - low) % (high - low)
+    outside = ~(abs(positions - (low + high) / 2) <= (high - low) * (0.5 + 1e-9))
+    require(
+        not outside.any(),
+        f"the point at {positions[outside.argmax()]:g} lies outside the domain, which runs from "
+        f"{low:g} to {high:g} {axis.units}".strip(),
+    )
+    knots = np.r_[edges[0], known, edges[1]]
+    order = np.argsort(knots)
+    return np.interp(positions, knots[order], np.r_[0, Axis(size=1).positions(axis.size), 1][order])
+
+
+@dataclass
+class Matrix:
+    """A dense (value, cell) matrix on the field, flattened in the training file's axis order."""
+
+    matrix: ArrayLike
+
+    def bind(self, layout: Layout, grid: Sequence[int]) -> Map:
+        matrix = torch.from_numpy(np.array(self.matrix, float))
+        cells = math.prod(layout.shape(tuple(grid)))
+        require(
+            matrix.ndim == 2 and matrix.shape[1] == cells,
+            f"the matrix has shape {tuple(matrix.shape)}; this model needs (values, {cells})",
+        )
+        require(matrix.isfinite().all(), "the matrix has values that are not finite")
+        return lambda x: layout.to_file(x).flatten(1) @ matrix.to(x).T
+
+
+Operator = Blur | Downsample | Points | Matrix | Map
+"""A function gets one float64 tensor in the training file's units and axis order."""
+
+
+def bind(operator: Operator | None, layout: Layout, grid: Sequence[int]) -> Map:
+    """The operator as a map from (n, channel, *grid) to (n, *values)."""
+    if operator is None:
+        return layout.to_file
+    if isinstance(operator, Blur | Downsample | Points | Matrix):
+        return operator.bind(layout, grid)
+
+    def each(fields: Tensor) -> Tensor:
+        return torch.stack([operator(field) for field in layout.to_file(fields)]).double()
+
+    return each
+
+
+def adjoint(forward: Map, like: Tensor, values: Tensor) -> Tensor:
+    """The transpose of `forward` applied to `values`. `like` is one input."""
+    with torch.enable_grad():
+        blank = like.new_zeros(len(values), *like.shape, requires_grad=True)
+        return torch.autograd.grad(forward(blank), blank, values)[0]
+
+
+def require_linear(forward: Map, centre: Tensor, spread: Tensor) -> None:
+    """Test superposition and the adjoint on random fields of the data's size."""
+    generator = torch.Generator().manual_seed(0)
+    x, y = centre + spread * torch.randn(2, *centre.shape, generator=generator).to(centre)
+    try:
+        a, b, mixed = forward(torch.stack([x, y, 2 * x - 3.5 * y]))
+        transposed = adjoint(forward, x, b[None])[0]
+    except Exception as error:  # the user's code can fail in any way
+        raise FdmError(
+            f"the operator must map a float64 torch tensor to a tensor by operations that autograd "
+            f"can follow ({first_line(error)})"
+        ) from error
+    size = a.norm() + b.norm()
+    require(
+        (mixed - 2 * a + 3.5 * b).norm() <= 1e-4 * size
+        and abs((a * b).sum() - (x * transposed).sum()) <= 1e-4 * size**2,
+        "the operator is not linear, or its gradient is not its adjoint; tilted transport needs a "
+        "linear one, so move any constant offset into the observed values",
+    )
