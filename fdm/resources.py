@@ -1,6 +1,7 @@
 """Guards for disk, memory and signals."""
 
 import os
+import shutil
 import signal
 import uuid
 from collections.abc import Iterator
@@ -44,4 +45,12 @@ def require_memory(size: float, what: str, remedy: str) -> None:
         size < total,
         f"{what} needs about {size / 1e9:,.0f} GB of memory and this machine has "
         f"{total / 1e9:,.0f} GB; {remedy}",
+    )
+
+
+def require_disk(size: float, path: Path) -> None:
+    free = shutil.disk_usage(path.parent).free
+    require(
+        size < free,
+        f"{path} needs {size / 1e9:,.1f} GB and its disk has {free / 1e9:,.1f} GB free",
     )

@@ -85,6 +85,8 @@ class FieldData(LightningDataModule):
         num_workers: Processes that read batches ahead.
     """
 
+    judged_samples = 1000  # what `fdm evaluate` draws by default
+
     def __init__(self, *, batch_size: int = 32, num_workers: int = 0) -> None:
         super().__init__()
         require(batch_size >= 1, f"data.batch_size is {batch_size}; it must be at least 1")

@@ -28,6 +28,8 @@ class Mixture(FieldData):
         size: Training examples.
     """
 
+    judged_samples = 5000
+
     def __init__(
         self, *, dimension: int = 500, weight: float = 0.1, size: int = 50000, **loading: Any
     ) -> None:
@@ -75,8 +77,6 @@ class Mixture(FieldData):
         along = (residual @ centre / centre.norm()).abs()
         return {
             "weight": float(upper.double().mean()),
-            "weight_error": math.sqrt(self.weight * (1 - self.weight) / len(z)),
-            "true_weight": self.weight,
             "spread_of_mode_1": float(spread[0]),
             "spread_lowest": float(spread.min()),
             "spread_highest": float(spread.max()),

@@ -5,7 +5,7 @@ import math
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -117,9 +117,10 @@ def open_arrays(
     *,
     header: bool | None = None,
     index_column: bool | None = None,
+    preferred: Sequence[str] = (),
     option: str = "--data.",
 ) -> list[Array]:
-    """The arrays that `keys` names (with wildcards), or the file's only array.
+    """The arrays that `keys` names (with wildcards), or else the `preferred` ones, or the only one.
 
     A SEG-Y file gives one array for each of its lines. `option` is the prefix of the options that
     messages point to.
@@ -130,7 +131,8 @@ def open_arrays(
     suffix = path.suffix.lower()
 
     def choose(names: list[str]) -> list[str]:
-        return _choose(path, names, keys, option)
+        known = keys is None and preferred and set(preferred) <= set(names)
+        return list(preferred) if known else _choose(path, names, keys, option)
 
     with reading(path):
         if suffix == ".npz":
@@ -145,7 +147,7 @@ def open_arrays(
         if suffix in SEGY:
             return _segy(path)
         if suffix in TABLE:
-            values, axis = read_table(path, header, index_column, option)
+            values, axis = read_table(path, header, index_column, option.removesuffix("condition_"))
             return [Array(values, path, axes=[Axis(size=len(values)), axis])]
     known = ", ".join((".npy", ".npz", *HDF5, *NETCDF, *TABLE, *SEGY))
     raise FdmError(f"cannot tell the format of {path}; its name must end in one of {known}")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -60,6 +61,11 @@ class Space(nn.Module):
             apply_stencil(self.stencil, resize(coefficients, self.stencil.shape[3:])), self.modes
         )
         return Given(mean, torch.cat([coefficients, mean], 1)[corner(self.band)])
+
+    def normalized(self, condition: Tensor) -> np.ndarray:
+        """A condition with the gain that the network sees it at."""
+        moved = condition.to(self.c.device)
+        return normalize(moved, self.condition_offset, self.condition_scale).cpu().numpy()
 
     def encode(self, fields: Tensor) -> Tensor:
         """Coefficients of the normalised fields."""

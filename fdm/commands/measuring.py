@@ -1,0 +1,51 @@
+"""Measurements as the command line gives them: files of values, and an operator by option."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fdm.data.readers import Array, Keys, open_arrays
+from fdm.errors import FdmError, first_line, require
+from fdm.posterior.operators import Blur, Downsample, Matrix, Operator, Points
+
+
+def read_values(
+    path: Path, key: Keys = None, option: str = "--", **options: Any
+) -> Array | np.ndarray:
+    """One array stays lazy. Several keys are stacked as channels."""
+    arrays = open_arrays(path, key, option=option, **options)
+    if len(arrays) == 1:
+        return arrays[0]
+    shapes = {array.shape for array in arrays}
+    require(len(shapes) == 1, f"the arrays of {path} have different shapes: {sorted(shapes)}")
+    return np.stack([array[...] for array in arrays])
+
+
+def choose_operator(
+    blur: list[float] | None,
+    downsample: list[int] | None,
+    points: Path | None,
+    matrix: Path | None,
+    function: str | None,
+    **labels: Any,
+) -> Operator | None:
+    given = [value for value in (blur, downsample, points, matrix, function) if value is not None]
+    require(len(given) <= 1, "give only one of --blur, --downsample, --points, --matrix and --operator")
+    if blur is not None:
+        return Blur(blur)
+    if downsample is not None:
+        return Downsample(downsample)
+    if file := points or matrix:
+        return (Points if points else Matrix)(read_values(file, None, **labels)[...])
+    if function is None:
+        return None
+    module, _, name = function.rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise FdmError(
+            f"cannot import --operator {function} ({first_line(error)}); name it as "
+            "module.function, with its folder on PYTHONPATH"
+        ) from error

@@ -1,0 +1,114 @@
+"""Calibration of ensembles against the truth. Memory does not grow with members or cases."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+LEVELS = (0.5, 0.9)
+KEPT = 4  # members kept for pictures, and cases
+BINS = 20
+
+
+@dataclass
+class Case:
+    """What the pictures of one case need. Fields are (channel, *grid)."""
+
+    truth: np.ndarray
+    given: np.ndarray | None
+    mean: np.ndarray
+    deviation: np.ndarray
+    draws: np.ndarray
+    profiles: np.ndarray  # every member along the depth axis, through the middle
+
+
+def profile(fields: np.ndarray, depth_axis: int) -> np.ndarray:
+    """(member, channel, *grid) to (member, depth), in the first channel."""
+    lines = np.moveaxis(fields[:, 0], 1 + depth_axis, -1)
+    return lines[(slice(None), *(size // 2 for size in lines.shape[1:-1]))].copy()
+
+
+class Calibration:
+    """Scores over cases. With several channels, each is divided by its `scale` first."""
+
+    def __init__(self, scale: np.ndarray | None = None, depth_axis: int = 0) -> None:
+        self.scale = scale if scale is not None and len(scale) > 1 else None
+        self.depth_axis, self.members = depth_axis, 0
+        self.rows: dict[str, list[float]] = defaultdict(list)
+        self.histogram, self.cases = np.zeros(BINS), list[Case]()
+
+    def add(
+        self, truth: np.ndarray, batches: Iterable[np.ndarray], given: np.ndarray | None = None
+    ) -> None:
+        """One case. `batches` yields its members, (member, channel, *grid)."""
+        truth = truth.astype(float)
+        total, square, absolute, pairs, below, ties = np.zeros((6, *truth.shape))
+        count, pair_count, draws, lines = 0, 0, [], []
+        held = np.empty((0, *truth.shape))
+        for batch in batches:
+            error = batch - truth
+            total, square = total + error.sum(0), square + (error**2).sum(0)
+            absolute += abs(error).sum(0)
+            below, ties = below + (error < 0).sum(0), ties + (error == 0).sum(0)
+            # E|x - x'| from successive members: unbiased, and it needs no earlier batch.
+            chain = np.concatenate([held, error])
+            pairs += abs(np.diff(chain, axis=0)).sum(0)
+            held, pair_count, count = error[-1:], pair_count + len(chain) - 1, count + len(batch)
+            draws += list(batch[: KEPT - len(draws)].copy())
+            lines.append(profile(batch, self.depth_axis))
+        bias = total / count
+        variance = np.maximum(square - count * bias**2, 0) / (count - 1)
+        if len(self.cases) < KEPT:
+            pictures = truth + bias, np.sqrt(variance), np.array(draws), np.concatenate(lines)
+            self.cases.append(Case(truth, given, *pictures))
+        self.members, live = count, np.ones(len(truth), bool)
+        unit = np.ones((len(truth),) + (1,) * (truth.ndim - 1))
+        if self.scale is not None:
+            live, unit = self.scale.ravel() > 0, np.where(self.scale > 0, self.scale, 1)
+
+        def mean(values: np.ndarray, power: int = 1) -> float:
+            return float((values / unit**power)[live].mean())
+
+        row = {
+            "relative_error": math.sqrt(mean(bias**2, 2) / max(mean(truth**2, 2), 1e-300)),
+            "mean_absolute_error": mean(abs(bias)),
+            "mean_deviation": mean(np.sqrt(variance)),
+            "crps": mean(absolute / count - pairs / pair_count / 2),
+            "bias": mean(bias),
+            "variance": mean(variance, 2) * (1 + 1 / count),
+            "squared_error": mean(bias**2, 2),
+        }
+        # The truth's rank among exact members is uniform. Spread each rank over its share of [0, 1].
+        low, high = below[live] / (count + 1), (below + ties + 1)[live] / (count + 1)
+
+        def share(edge: float) -> float:
+            return float(np.clip((edge - low) / (high - low), 0, 1).mean())
+
+        for level in LEVELS:
+            row[f"coverage_{level:.0%}"[:-1]] = share((1 + level) / 2) - share((1 - level) / 2)
+        self.histogram += np.diff([share(edge) for edge in np.linspace(0, 1, BINS + 1)])
+        for name, value in row.items():
+            self.rows[name].append(value)
+
+    def scores(self) -> dict:
+        """Means over cases with standard errors, and what is wrong with the ensembles."""
+        rows = {name: np.array(values) for name, values in self.rows.items()}
+        variance, error = rows.pop("variance"), rows.pop("squared_error")
+        rms = max(math.sqrt(error.mean()), 1e-150)
+        ratio = math.sqrt(variance.mean()) / rms
+        linearised = variance / max(variance.mean(), 1e-300) - error / rms**2
+        rows["spread_over_error"] = ratio * (1 + linearised / 2)
+        found: dict = {"cases": len(error), "members": self.members}
+        for name, values in rows.items():
+            found[name] = float(values.mean())
+            found[f"{name}_error"] = float(values.std(ddof=1)) / math.sqrt(len(values))
+        doubt = 2 * found["spread_over_error_error"]
+        checks = {
+            "biased": abs(found["bias"]) > max(0.2 * rms, 3 * found["bias_error"]),
+            "narrow": ratio < min(0.85, 1 - doubt),
+            "wide": ratio > max(1.15, 1 + doubt),
+        }
+        found["flags"] = [name for name, failed in checks.items() if failed]
+        return found | {"rank_histogram": (self.histogram / len(error)).tolist()}

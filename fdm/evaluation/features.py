@@ -1,0 +1,89 @@
+"""Frechet distances between features of masks, by the protocol of Lim et al."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fdm.diffusion.basis import Basis
+from fdm.errors import FdmError, first_line
+
+Name = Literal["resnet18", "inception", "fid"]
+
+NETWORKS = {
+    "resnet18": "timm/resnet18.a1_in1k, third stage, averaged",
+    "inception": "timm/inception_v3.tv_in1k, last pooling; not comparable with published FID",
+    "fid": "Inception 2015-12-05 through torch-fidelity",
+}
+SIZE, BATCH = 64, 50
+
+
+def masks(fields: np.ndarray) -> Tensor:
+    """Signed distances (n, 1, *grid) to uint8 images (n, 3, 64, 64) with the ink at 255."""
+    basis = Basis(("cosine", "cosine"))
+    fine = basis.synthesize(basis.analyze(torch.tensor(fields).float()), (SIZE, SIZE))
+    return (255 * (fine < 0).to(torch.uint8)).expand(-1, 3, -1, -1)
+
+
+class TimmFeatures(nn.Module):
+    def __init__(self, name: Name, weights: Path | None) -> None:
+        super().__init__()
+        import timm
+
+        self.small = name == "resnet18"
+        self.num_features = 256 if self.small else 2048  # torchmetrics reads this
+        options = {"features_only": True, "out_indices": [3]} if self.small else {"num_classes": 0}
+        self.network = timm.create_model(
+            NETWORKS[name].split(",")[0].removeprefix("timm/"),
+            pretrained=True,
+            pretrained_cfg_overlay={"file": str(weights)} if weights else None,
+            **options,  # type: ignore[arg-type]
+        )
+        for key in "mean", "std":
+            value = torch.tensor(self.network.pretrained_cfg[key])  # type: ignore[index]
+            self.register_buffer(key, value.view(3, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = (images / 255 - self.get_buffer("mean")) / self.get_buffer("std")
+        if self.small:
+            return self.network(x)[0].mean((2, 3))
+        return self.network(nn.functional.interpolate(x, size=299, mode="bilinear"))
+
+
+class FeatureDistance:
+    """The distance from any set of fields to one reference set."""
+
+    def __init__(
+        self, name: Name, reference: Iterable[np.ndarray], weights: Path | None = None
+    ) -> None:
+        from torchmetrics.image.fid import FrechetInceptionDistance
+
+        try:
+            if name == "fid" and weights:  # torch-fidelity would unpickle anything
+                torch.load(weights, map_location="cpu", weights_only=True)
+            self.metric = FrechetInceptionDistance(
+                2048 if name == "fid" else TimmFeatures(name, weights).eval(),
+                feature_extractor_weights_path=str(weights) if weights else None,
+                reset_real_features=False,
+                antialias=False,
+            ).to("cuda" if torch.cuda.is_available() else "cpu")
+        except Exception as error:  # downloads and weight files fail in many ways
+            raise FdmError(
+                f"cannot get the weights of {name} ({first_line(error)}); connect to the "
+                "internet, or pass a file with --weights"
+            ) from error
+        for fields in reference:
+            self._add(fields, real=True)
+
+    @torch.no_grad()
+    def _add(self, fields: np.ndarray, real: bool) -> None:
+        for start in range(0, len(fields), BATCH):
+            self.metric.update(masks(fields[start : start + BATCH]).to(self.metric.device), real)
+
+    def __call__(self, fields: np.ndarray) -> float:
+        self.metric.reset()
+        self._add(fields, real=False)
+        return float(self.metric.compute())

@@ -1,0 +1,101 @@
+"""The report on a model's samples."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fdm.evaluation import figures
+from fdm.evaluation.features import NETWORKS, FeatureDistance, Name
+from fdm.evaluation.report import Report, Table, with_error
+from fdm.evaluation.samples import compare, gaussian_fit, memorisation
+from fdm.layout import Stack, spread_out
+from fdm.model.prior import Prior
+
+MAX_VALUES = 2**24
+REFERENCE = {"resnet18": 10000, "inception": 50000, "fid": 50000}
+
+
+def subset(stack: Stack, count: int) -> np.ndarray:
+    """Up to `count` examples, in random order."""
+    indices = spread_out(len(stack), count)
+    return stack[indices][np.random.default_rng(0).permutation(len(indices))]
+
+
+def sample_report(model: Prior, samples: np.ndarray, train: Stack, held_out: Stack) -> Report:
+    room = max(64, MAX_VALUES // model.layout.size)
+    seen = subset(train, max(len(samples), min(4096, room)))
+    test, gaussian = subset(held_out, max(len(samples), min(2000, room))), gaussian_fit(seen, len(samples))
+    count = min(len(samples), len(seen))  # distances depend on it, so all sets get the same
+    sets = {"fdm": samples[:count], "Gaussian fit": gaussian[:count], "floor": seen[:count]}
+    scores, copied = compare(model.space, sets, test, seen), memorisation(model.space, samples, test, train)
+    report = Report({"samples": len(samples), "compared": count, "held_out": len(test), **scores, "memorisation": copied})
+
+    gain, error = scores["advantage"]["energy"], scores["advantage"]["energy_error"]
+    verdict = "better than" if gain > 2 * error else "worse than" if gain < -2 * error else "level with"
+    p_value, floor = scores["fdm"]["p_value"], scores["floor"]["p_value"]
+    copying = copied["distance_ratio"] < 0.5 or copied["copies"] > copied["copies_among_held_out"] + 0.05
+    report.findings = [
+        f"By energy distance the samples are {verdict} a Gaussian fit.",
+        f"A two-sample test {'can' if p_value < 0.01 else 'cannot'} tell them from held-out fields "
+        f"(p = {p_value:.3f}; for training examples p = {floor:.3f}).",
+        "They are too close to training examples." if copying else "They are not copies of training examples.",
+    ]
+    labels = {"fdm": "fdm", "Gaussian fit": "Gaussian fit", "floor": "floor (training examples)"}
+    report.tables = [
+        Table(
+            f"{count:,} samples against {len(test):,} held-out fields",
+            "Lower is better; errors are standard errors. The sliced Wasserstein distance sees the "
+            "mean and covariance. The energy distance and its permutation test also see texture.",
+            ["", "sliced Wasserstein", "energy distance", "p-value"],
+            [
+                [
+                    label,
+                    with_error(scores[name], "sliced_wasserstein"),
+                    with_error(scores[name], "energy"),
+                    f"{scores[name]['p_value']:.3f}" if name in sets else "",
+                ]
+                for name, label in (labels | {"advantage": "Gaussian fit minus fdm"}).items()
+            ],
+        ),
+        Table(
+            "Memorisation",
+            f"Distance to the nearest of {copied['training_examples']:,} training examples. A copy "
+            "is nearer than a quarter of the held-out fields' median.",
+            ["", "median distance", "copies"],
+            [
+                ["fdm", f"{copied['distance_ratio']:.2f}", f"{copied['copies']:.1%}"],
+                ["held-out fields", "1", f"{copied['copies_among_held_out']:.1%}"],
+            ],
+        ),
+    ]
+    shown, layout = {"data": test, "fdm": samples, "Gaussian fit": gaussian}, model.layout
+    report.figures = [
+        ("samples", "Held-out fields beside samples.", figures.side_by_side(shown, layout)),
+        ("spectra", "Power spectra about the held-out mean.", figures.spectra(shown, layout)),
+        ("moments", "Pointwise mean and standard deviation.", figures.moments(shown, layout)),
+    ]
+    return report
+
+
+def add_feature_distance(
+    report: Report, name: Name, weights: Path | None, samples: np.ndarray, train: Stack, held_out: Stack
+) -> None:
+    count = min(len(train), REFERENCE[name])
+    parts = (train[np.arange(k, min(k + 1000, count))] for k in range(0, count, 1000))
+    distance, unseen = FeatureDistance(name, parts, weights), subset(held_out, len(samples))
+    scores = {
+        "network": NETWORKS[name] + (f"; weights from {weights.name}" if weights else ""),
+        "reference": f"masks at 64 x 64 of {count:,} training fields, upsampled by their series",
+        "samples": len(samples),
+        "distance": distance(samples),
+        "floor_samples": len(unseen),
+        "floor": distance(unseen),
+    }
+    report.metrics["fid" if name == "fid" else f"{name}_distance"] = scores
+    rows = [
+        ["fdm", f"{len(samples):,}", f"{scores['distance']:.3f}"],
+        ["floor (held-out fields)", f"{len(unseen):,}", f"{scores['floor']:.3f}"],
+    ]
+    explanation = f"Features: {scores['network']}. Reference: {scores['reference']}."
+    title = "FID" if name == "fid" else f"Frechet distance of {name} features"
+    report.tables.append(Table(title, explanation, ["", "count", "distance"], rows))
