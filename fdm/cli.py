@@ -48,6 +48,8 @@ def explain(error: BaseException) -> str | None:
             return str(cause)
         cause = cause.__cause__
     expected = ("ArgumentError", "MisconfigurationException", "OutOfMemoryError", "MemoryError")
-    if type(error).__name__ in expected or type(error).__module__.startswith(("omegaconf", "jsonargparse")):
+    if type(error).__name__ in expected or type(error).__module__.startswith(
+        ("omegaconf", "jsonargparse")
+    ):
         return str(error) or "out of memory"
     return None

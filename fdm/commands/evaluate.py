@@ -108,35 +108,62 @@ def evaluate(
     model, labels = restore(checkpoint, trusted), {"header": header, "index_column": index_column}
     require(not features or model.layout.picture == "mask", "--features is for MNIST-SDF only")
     forward = choose_operator(blur, downsample, points, matrix, operator, **labels)
-    require(noise is not None or not (forward or mask), "give --noise, the measurement's noise level")
+    require(
+        noise is not None or not (forward or mask), "give --noise, the measurement's noise level"
+    )
     source = open_data(checkpoint["fdm"], data or {}, trusted)
     train, held_out = source.examples.train.fields, getattr(source.examples, split)
     require(len(held_out) >= 2, f"the {split} split has one example; judging needs at least two")
-    changes = {"steps": steps, "integrator": integrator, "start": start, "langevin": langevin, "bf16": bf16}
+    changes = {
+        "steps": steps,
+        "integrator": integrator,
+        "start": start,
+        "langevin": langevin,
+        "bf16": bf16,
+    }
     sampler = {name: value for name, value in changes.items() if value is not None}
-    options: dict[str, Any] = {"seed": seed, "batch_size": batch_size, "devices": devices, **sampler}
+    options: dict[str, Any] = {
+        "seed": seed,
+        "batch_size": batch_size,
+        "devices": devices,
+        **sampler,
+    }
     if noise is not None:
         options["noise"] = read_values(noise, **labels)[...] if isinstance(noise, Path) else noise
         options |= {"operator": forward, "mask": read_values(mask, **labels)[...] if mask else 1}
     if noise is not None or model.condition_layout:
         chosen = spread_out(len(held_out), cases)
-        found = calibrate(model, held_out.fields, held_out.conditions, chosen, num or 128, **options)
+        found = calibrate(
+            model, held_out.fields, held_out.conditions, chosen, num or 128, **options
+        )
         report = ensemble_report(model, found)
     else:
         num = num or min(source.judged_samples, max(64, MAX_VALUES // model.layout.size))
         require_memory(80 * num * model.layout.size, f"judging {num:,} samples", "lower --num")
-        batches, total = model.stream(num, **options).batches, batch_size or model.batch_size(model.layout.grid)
+        batches, total = (
+            model.stream(num, **options).batches,
+            batch_size or model.batch_size(model.layout.grid),
+        )
         drawn = tqdm(batches, "Sampling", -(-num // total), unit="batch", delay=1)
         samples = model.layout.from_file(np.concatenate([*drawn]))
         report = sample_report(model, samples, train, held_out.fields)
         if own := source.scores(samples):
             exact = source.scores(held_out.fields[spread_out(len(held_out), num)])
             report.metrics |= {"data_scores": own, "data_scores_floor": exact}
-            rows = [[name.replace("_", " "), f"{own[name]:.4g}", f"{exact[name]:.4g}"] for name in own]
-            report.tables.append(Table("Scores of this data set", "", ["", "fdm", "held-out fields"], rows))
+            rows = [
+                [name.replace("_", " "), f"{own[name]:.4g}", f"{exact[name]:.4g}"] for name in own
+            ]
+            report.tables.append(
+                Table("Scores of this data set", "", ["", "fdm", "held-out fields"], rows)
+            )
         if features:
             add_feature_distance(report, features, weights, samples, train, held_out.fields)
-    report.metrics |= {"step": checkpoint["global_step"], "split": split, "seed": seed, "sampler": sampler}
+    report.metrics |= {
+        "step": checkpoint["global_step"],
+        "split": split,
+        "seed": seed,
+        "sampler": sampler,
+    }
     out = out or (run if run.is_dir() else run.parent) / "evaluation"
     report.write(out, f"{run.resolve().name}, step {checkpoint['global_step']:,}")
     print(*report.tables, *report.findings, f"Report: {out / 'report.html'}", sep="\n")

@@ -76,7 +76,12 @@ class Command(LightningCLI):
                 f"trainer.{name} is {options[name]} and fdm needs {value}; a run is sized by "
                 "trainer.max_steps, and its precision is model.bf16",
             )
-        for name in "max_steps", "val_check_interval", "log_every_n_steps", "accumulate_grad_batches":
+        for name in (
+            "max_steps",
+            "val_check_interval",
+            "log_every_n_steps",
+            "accumulate_grad_batches",
+        ):
             require(
                 isinstance(options[name], int) and options[name] >= 1,
                 f"trainer.{name} is {options[name]}; it must be a positive whole number",
@@ -131,7 +136,11 @@ def only_writer(run: Path) -> Iterator[None]:
 
 def data_source(command: Command, config: dict) -> dict:
     """How `fdm evaluate` finds the data again, from any working directory."""
-    paths = {k: str(v.absolute()) for k, v in command.config.data.init_args.items() if isinstance(v, Path)}
+    paths = {
+        k: str(v.absolute())
+        for k, v in command.config.data.init_args.items()
+        if isinstance(v, Path)
+    }
     arguments = config["data"].get("init_args", {}) | paths
     arguments.pop("mirror", None)
     return {"class_path": config["data"]["class_path"], "init_args": arguments}
@@ -162,5 +171,7 @@ def main(arguments: list[str]) -> None:
             if command.config_init.wandb.project:
                 trainer.loggers.append(command.config_init.wandb.start(run, config))
         trainer.fit(module, datamodule=data, ckpt_path=path, weights_only=True)
-    reason = ", where validation had stopped improving" * bool(command.config_init.saving.gave_up_at)
+    reason = ", where validation had stopped improving" * bool(
+        command.config_init.saving.gave_up_at
+    )
     say(f"Trained to step {trainer.global_step}{reason}. Next: fdm evaluate {run}")

@@ -32,7 +32,9 @@ def choose_operator(
     **labels: Any,
 ) -> Operator | None:
     given = [value for value in (blur, downsample, points, matrix, function) if value is not None]
-    require(len(given) <= 1, "give only one of --blur, --downsample, --points, --matrix and --operator")
+    require(
+        len(given) <= 1, "give only one of --blur, --downsample, --points, --matrix and --operator"
+    )
     if blur is not None:
         return Blur(blur)
     if downsample is not None:

@@ -89,7 +89,9 @@ def sample(
     options: dict[str, Any] = {name: value for name, value in changes.items() if value is not None}
     if condition and model.condition_layout:
         names = [name for name, _ in model.condition_layout.variables]
-        values = read_values(condition, condition_key, **labels, preferred=names, option="--condition_")
+        values = read_values(
+            condition, condition_key, **labels, preferred=names, option="--condition_"
+        )
         if isinstance(values, np.ndarray) and values.ndim > len(model.condition_layout.shape()):
             values = values.swapaxes(0, 1)
         options["condition"] = values
@@ -110,7 +112,9 @@ def sample(
     )
 
     def counted() -> Iterator[np.ndarray]:
-        with tqdm(desc="Sampling", total=math.prod(ensemble.leading), unit="sample", delay=1) as bar:
+        with tqdm(
+            desc="Sampling", total=math.prod(ensemble.leading), unit="sample", delay=1
+        ) as bar:
             for batch in ensemble.batches:
                 bar.update(len(batch))
                 yield batch

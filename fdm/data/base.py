@@ -123,7 +123,9 @@ class FieldData(LightningDataModule):
         """The same batches each time. A small split is repeated, with other noise."""
         assert self.trainer
         ranks, split = self.trainer.world_size, self.examples.validation
-        numbers = range(self.trainer.global_rank, ranks * math.ceil(VALIDATION_BATCHES / ranks), ranks)
+        numbers = range(
+            self.trainer.global_rank, ranks * math.ceil(VALIDATION_BATCHES / ranks), ranks
+        )
         return self._loader(split, list(Order(len(split), self.batch_size, 0, numbers)), 0)
 
     def _loader(self, split: Split, order: Iterable, workers: int) -> DataLoader:

@@ -35,7 +35,10 @@ class Rows:
 
 def precision(arrays: list[Array]) -> str:
     """Samples are float32 unless the data has more digits than that."""
-    wide = any(array.values.dtype.itemsize > (4 if array.values.dtype.kind == "f" else 2) for array in arrays)
+    wide = any(
+        array.values.dtype.itemsize > (4 if array.values.dtype.kind == "f" else 2)
+        for array in arrays
+    )
     return "float64" if wide else "float32"
 
 
@@ -151,7 +154,10 @@ class Fields(FieldData):
         parts = [self._select(whole, indices) for indices in self.partition(count)]
         if self.test_path:
             test, other = self._open_file(self.test_path)
-            for ours, theirs in (examples.layout, other.layout), (examples.condition_layout, other.condition_layout):
+            for ours, theirs in (
+                (examples.layout, other.layout),
+                (examples.condition_layout, other.condition_layout),
+            ):
                 require(
                     not ours or not theirs or ours.shape() == theirs.shape(),
                     f"{self.test_path} and {self.path} have examples of different shapes",
@@ -180,7 +186,9 @@ class Fields(FieldData):
             f"{path} holds seismic sections; cut examples from them with --data.patch [64,64]",
         )
         arrays = open_arrays(path, self.key, header=self.header, index_column=self.index_column)
-        layout = self._with_periodic(_layout(arrays, self.channel_axis, "--data.channel_axis"), arrays)
+        layout = self._with_periodic(
+            _layout(arrays, self.channel_axis, "--data.channel_axis"), arrays
+        )
         require(
             1 <= len(layout.axes) <= 3 and max(layout.grid) <= MAX_AXIS,
             f"{arrays[0]} has shape {arrays[0].shape}; after the first axis, which counts examples, "

@@ -53,7 +53,9 @@ class Mixture(FieldData):
     def open(self) -> Examples:
         xi = (math.pi * centres(self.dimension)).tolist()
         return Examples(
-            layout=Layout(axes=[Axis(size=self.dimension, basis="sine", name="xi", coordinates=xi)]),
+            layout=Layout(
+                axes=[Axis(size=self.dimension, basis="sine", name="xi", coordinates=xi)]
+            ),
             train=Split(self.draw(self.size, 1)),
             validation=Split(self.draw(1024, 2)),
             test=Split(self.draw(5000, 3)),

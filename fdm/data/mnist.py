@@ -95,7 +95,7 @@ class MnistSdf(FieldData):
             fields = cached_distances(digits)
             train, validation, test = np.split(fields[_shuffled(len(fields))], [-500, -250])
         else:
-            digits, unseen = (read_idx(self._find(name)) for name in MD5)
+            digits, unseen = (read_idx(self.find(name)) for name in MD5)
             fields, test = cached_distances(digits), cached_distances(unseen)
             held_out = max(1, len(fields) // 100)
             train, validation = np.split(fields[_shuffled(len(fields))], [-held_out])
@@ -108,7 +108,7 @@ class MnistSdf(FieldData):
             identity={"checksum": hashlib.sha256(digits.data).hexdigest()[:16]},
         )
 
-    def _find(self, name: str) -> Path:
+    def find(self, name: str) -> Path:
         cache = user_cache_path("fdm", ensure_exists=True)
         spellings = [name, name + ".gz", name.replace("-idx", ".idx")]
         folders = [self.root, self.root / "MNIST" / "raw"] if self.root else []

@@ -146,7 +146,9 @@ def split_patches(sections: list[Section], patch: list[int]) -> list[Patches]:
     for plan in plans:
         if plan[0][3] < patch[plan[0][1]]:
             continue
-        parts = [cut(*region, step) for region, step in zip(plan, (dense, patch, patch), strict=True)]
+        parts = [
+            cut(*region, step) for region, step in zip(plan, (dense, patch, patch), strict=True)
+        ]
         if len(parts[0]) >= 2 and all(len(part) for part in parts):
             return parts
     raise FdmError(

@@ -237,13 +237,19 @@ def _netcdf(path: Path, choose: Callable) -> list[Array]:
         for name in choose([str(name) for name, item in dataset.data_vars.items() if item.ndim]):
             item = dataset[name]
             require_memory(item.nbytes, f"{path} ({name})", "save it as .npy or HDF5")
-            axes = [_netcdf_axis(item[dimension], dimension in item.coords) for dimension in item.dims]
+            axes = [
+                _netcdf_axis(item[dimension], dimension in item.coords) for dimension in item.dims
+            ]
             arrays.append(Array(item.values, path, name, str(item.attrs.get("units", "")), axes))
         return arrays
 
 
 def _netcdf_axis(coordinate: Any, labelled: bool) -> Axis:
-    name, units, size = str(coordinate.name), str(coordinate.attrs.get("units", "")), coordinate.size
+    name, units, size = (
+        str(coordinate.name),
+        str(coordinate.attrs.get("units", "")),
+        coordinate.size,
+    )
     if not labelled or coordinate.dtype.kind not in "iuf":
         return Axis(size=size, name=name)
     values = coordinate.values.astype(float)
@@ -279,6 +285,4 @@ def _segy(path: Path) -> list[Array]:
     lines = np.split(traces, ends if len(ends) < len(traces) / 3 else [])
     times = (step * np.arange(traces.shape[1])).tolist()
     time = Axis(size=len(times), name="time", units="ms", coordinates=times)
-    return [
-        Array(line.T, path, axes=[time, Axis(size=len(line), name="trace")]) for line in lines
-    ]
+    return [Array(line.T, path, axes=[time, Axis(size=len(line), name="trace")]) for line in lines]

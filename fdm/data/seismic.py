@@ -44,7 +44,10 @@ class Seismic(Fields):
         examples = super().open()
         layout = examples.layout
         require(len(layout.axes) == 2, f"dm in {self.path} must be (pair, 1, horizontal, depth)")
-        axes = [replace(axis, name=n) for axis, n in zip(layout.axes, ("horizontal", "depth"), strict=True)]
+        axes = [
+            replace(axis, name=n)
+            for axis, n in zip(layout.axes, ("horizontal", "depth"), strict=True)
+        ]
         return replace(examples, layout=replace(layout, axes=axes, picture="seismic", depth_axis=1))
 
     def partition(self, count: int) -> list[np.ndarray]:

@@ -121,4 +121,8 @@ def _netcdf(
         for name, size in zip(("sample", "condition"), reversed(leading), strict=False):
             dimensions.insert(0, file.createDimension(unique(name), size).name)
         pairs = zip(names, layout.variables, strict=True)
-        _fill([create(name, layout.dtype, dimensions, units) for name, (_, units) in pairs], batches, leading)
+        _fill(
+            [create(name, layout.dtype, dimensions, units) for name, (_, units) in pairs],
+            batches,
+            leading,
+        )

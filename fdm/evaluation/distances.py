@@ -20,7 +20,9 @@ def project(x: Tensor, seed: int = 0) -> Tensor:
 
 def wasserstein(a: Tensor, b: Tensor) -> float:
     """The root mean square over columns of the exact order-2 distance, for any two counts."""
-    edges = torch.cat([torch.arange(len(a) + 1) * len(b), torch.arange(len(b) + 1) * len(a)]).unique()
+    edges = torch.cat(
+        [torch.arange(len(a) + 1) * len(b), torch.arange(len(b) + 1) * len(a)]
+    ).unique()
     gaps = a.sort(0).values[edges[:-1] // len(b)] - b.sort(0).values[edges[:-1] // len(a)]
     return float((edges.diff() * gaps.square().mean(1)).sum() / edges[-1]) ** 0.5
 

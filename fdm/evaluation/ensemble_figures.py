@@ -43,11 +43,21 @@ def profiles(found: list[Case], layout: Layout) -> Figure:
         place = axis.positions(size) if axis.coordinates else np.arange(size)
         fill = axes.fill_betweenx if upright else axes.fill_between
         for level, alpha in (0.9, 0.25), (0.5, 0.4):
-            ends = np.quantile(case.profiles, [(1 - level) / 2, (1 + level) / 2], 0, method="weibull")
+            ends = np.quantile(
+                case.profiles, [(1 - level) / 2, (1 + level) / 2], 0, method="weibull"
+            )
             fill(place, *ends, color="tab:blue", alpha=alpha, linewidth=0, label=f"{level:.0%}")
         truth = profile(case.truth[None], layout.depth_axis)[0]
-        for line, name, colour in (truth, "truth", "black"), (case.profiles.mean(0), "mean", "tab:blue"):
-            axes.plot(*((line, place) if upright else (place, line)), color=colour, linewidth=1, label=name)
+        for line, name, colour in (
+            (truth, "truth", "black"),
+            (case.profiles.mean(0), "mean", "tab:blue"),
+        ):
+            axes.plot(
+                *((line, place) if upright else (place, line)),
+                color=colour,
+                linewidth=1,
+                label=name,
+            )
         labels = [literal(f"{axis.name} ({axis.units or 'cells'})"), quantity(layout, 0)]
         axes.set(xlabel=labels[upright], ylabel=labels[not upright])
         axes.yaxis.set_inverted(upright)

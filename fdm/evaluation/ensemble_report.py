@@ -92,16 +92,32 @@ def ensemble_report(model: Model, calibration: Calibration) -> Report:
             f"Means over cases with standard errors, in {units}. CRPS, spread and coverage are "
             "corrected for the ensemble's size.",
             ["", "fdm", "ideal"],
-            [[label, with_error(scores, key), ideal] for key, (label, ideal) in ROWS.items() if key in scores],
+            [
+                [label, with_error(scores, key), ideal]
+                for key, (label, ideal) in ROWS.items()
+                if key in scores
+            ],
         )
     )
     measured = "misfit" in scores
     if len(layout.axes) > 1:
-        panels = ensemble_figures.cases(calibration.cases, layout, "observed" if measured else "condition", measured)
-        caption = "One case in a row. Truth, mean and draws share a scale, as do error and deviation."
+        panels = ensemble_figures.cases(
+            calibration.cases, layout, "observed" if measured else "condition", measured
+        )
+        caption = (
+            "One case in a row. Truth, mean and draws share a scale, as do error and deviation."
+        )
         report.figures.append(("cases", caption, panels))
     report.figures += [
-        ("profiles", "Credible bands through the middle of each case.", ensemble_figures.profiles(calibration.cases, layout)),
-        ("ranks", "A U shape is too narrow, a dome too wide, a slope biased.", ensemble_figures.ranks(scores["rank_histogram"])),
+        (
+            "profiles",
+            "Credible bands through the middle of each case.",
+            ensemble_figures.profiles(calibration.cases, layout),
+        ),
+        (
+            "ranks",
+            "A U shape is too narrow, a dome too wide, a slope biased.",
+            ensemble_figures.ranks(scores["rank_histogram"]),
+        ),
     ]
     return report

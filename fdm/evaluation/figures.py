@@ -87,17 +87,23 @@ def ink(fields: np.ndarray, size: int = 96) -> np.ndarray:
     return (basis.synthesize(basis.analyze(torch.tensor(fields)), grid) < 0).numpy()
 
 
-def draw_many(axes: Axes, fields: np.ndarray, layout: Layout, channel: int, scale: np.ndarray) -> None:
+def draw_many(
+    axes: Axes, fields: np.ndarray, layout: Layout, channel: int, scale: np.ndarray
+) -> None:
     """Curves on top of each other, or images side by side. `scale` sets the range."""
     fields, scale = fields[:, channel], scale[:, channel]
     if len(layout.axes) == 1:
         axis = layout.axes[0]
         axes.plot(axis.positions(fields.shape[1]), fields.T, linewidth=0.6, alpha=0.8)
-        axes.update_datalim([(axis.positions(1)[0], scale.min()), (axis.positions(1)[0], scale.max())])
+        axes.update_datalim(
+            [(axis.positions(1)[0], scale.min()), (axis.positions(1)[0], scale.max())]
+        )
         axes.set(xlabel=literal(f"{axis.name} {axis.units}"), ylabel=quantity(layout, channel))
         return
     images = plane(fields, layout)
-    columns = max(1, min(len(images), round((len(images) * images.shape[1] / images.shape[2]) ** 0.5)))
+    columns = max(
+        1, min(len(images), round((len(images) * images.shape[1] / images.shape[2]) ** 0.5))
+    )
     if layout.picture == "mask":
         show(axes, mosaic(ink(images), columns, 0), cmap="gray_r").set_interpolation("auto")
     else:
@@ -138,7 +144,9 @@ def spectra(sets: dict[str, np.ndarray], layout: Layout) -> Figure:
             mean = np.bincount(shells, power[channel])[used] / counts[used]
             axes.plot(used + 1, mean, label=name, color=COLOURS.get(name))
             axes.set(xscale="log", yscale="log" if mean.any() else "linear", ylabel="power")
-            axes.set(xlabel="1 + |k|, in half-periods across the domain", title=quantity(layout, channel))
+            axes.set(
+                xlabel="1 + |k|, in half-periods across the domain", title=quantity(layout, channel)
+            )
     grid[0, 0].legend()
     return figure
 
@@ -146,13 +154,25 @@ def spectra(sets: dict[str, np.ndarray], layout: Layout) -> Figure:
 def moments(sets: dict[str, np.ndarray], layout: Layout) -> Figure:
     """The pointwise mean and standard deviation."""
     curves = len(layout.axes) == 1
-    figure, grid = panels(len(channels(layout)), 2 if curves else 2 * len(sets), 5.5 if curves else 2.2, 3 if curves else 2.3)
+    figure, grid = panels(
+        len(channels(layout)),
+        2 if curves else 2 * len(sets),
+        5.5 if curves else 2.2,
+        3 if curves else 2.3,
+    )
     for channel, row in enumerate(grid):
-        for half, (label, reduce) in zip(np.split(row, 2), [("mean", np.mean), ("spread", np.std)], strict=True):
+        for half, (label, reduce) in zip(
+            np.split(row, 2), [("mean", np.mean), ("spread", np.std)], strict=True
+        ):
             maps = {name: reduce(fields[:, channel], 0) for name, fields in sets.items()}
             if curves:
                 for name, curve in maps.items():
-                    half[0].plot(layout.axes[0].positions(len(curve)), curve, label=name, color=COLOURS.get(name))
+                    half[0].plot(
+                        layout.axes[0].positions(len(curve)),
+                        curve,
+                        label=name,
+                        color=COLOURS.get(name),
+                    )
                 half[0].set(title=label, ylabel=quantity(layout, channel))
                 half[0].legend()
                 continue

@@ -24,21 +24,41 @@ def subset(stack: Stack, count: int) -> np.ndarray:
 def sample_report(model: Prior, samples: np.ndarray, train: Stack, held_out: Stack) -> Report:
     room = max(64, MAX_VALUES // model.layout.size)
     seen = subset(train, max(len(samples), min(4096, room)))
-    test, gaussian = subset(held_out, max(len(samples), min(2000, room))), gaussian_fit(seen, len(samples))
+    test, gaussian = (
+        subset(held_out, max(len(samples), min(2000, room))),
+        gaussian_fit(seen, len(samples)),
+    )
     count = min(len(samples), len(seen))  # distances depend on it, so all sets get the same
     sets = {"fdm": samples[:count], "Gaussian fit": gaussian[:count], "floor": seen[:count]}
-    scores, copied = compare(model.space, sets, test, seen), memorisation(model.space, samples, test, train)
-    report = Report({"samples": len(samples), "compared": count, "held_out": len(test), **scores, "memorisation": copied})
+    scores, copied = (
+        compare(model.space, sets, test, seen),
+        memorisation(model.space, samples, test, train),
+    )
+    report = Report(
+        {
+            "samples": len(samples),
+            "compared": count,
+            "held_out": len(test),
+            **scores,
+            "memorisation": copied,
+        }
+    )
 
     gain, error = scores["advantage"]["energy"], scores["advantage"]["energy_error"]
-    verdict = "better than" if gain > 2 * error else "worse than" if gain < -2 * error else "level with"
+    verdict = (
+        "better than" if gain > 2 * error else "worse than" if gain < -2 * error else "level with"
+    )
     p_value, floor = scores["fdm"]["p_value"], scores["floor"]["p_value"]
-    copying = copied["distance_ratio"] < 0.5 or copied["copies"] > copied["copies_among_held_out"] + 0.05
+    copying = (
+        copied["distance_ratio"] < 0.5 or copied["copies"] > copied["copies_among_held_out"] + 0.05
+    )
     report.findings = [
         f"By energy distance the samples are {verdict} a Gaussian fit.",
         f"A two-sample test {'can' if p_value < 0.01 else 'cannot'} tell them from held-out fields "
         f"(p = {p_value:.3f}; for training examples p = {floor:.3f}).",
-        "They are too close to training examples." if copying else "They are not copies of training examples.",
+        "They are too close to training examples."
+        if copying
+        else "They are not copies of training examples.",
     ]
     labels = {"fdm": "fdm", "Gaussian fit": "Gaussian fit", "floor": "floor (training examples)"}
     report.tables = [
@@ -78,7 +98,12 @@ def sample_report(model: Prior, samples: np.ndarray, train: Stack, held_out: Sta
 
 
 def add_feature_distance(
-    report: Report, name: Name, weights: Path | None, samples: np.ndarray, train: Stack, held_out: Stack
+    report: Report,
+    name: Name,
+    weights: Path | None,
+    samples: np.ndarray,
+    train: Stack,
+    held_out: Stack,
 ) -> None:
     count = min(len(train), REFERENCE[name])
     parts = (train[np.arange(k, min(k + 1000, count))] for k in range(0, count, 1000))

@@ -78,7 +78,9 @@ def compare(space: Space, sets: dict[str, np.ndarray], test: np.ndarray, train: 
         along, own = project(x.flatten(1)), summaries(x[:MAX_TEST])
         resampled[name] = np.array(
             [
-                wasserstein(*(one[rng.integers(len(one), size=len(one))] for one in (along, projected)))
+                wasserstein(
+                    *(one[rng.integers(len(one), size=len(one))] for one in (along, projected))
+                )
                 for _ in range(RESAMPLES)
             ]
         )

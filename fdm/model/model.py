@@ -119,7 +119,9 @@ class Model(Prior):
         else:
             require(not stacked, "with --observed, give one condition and not a stack")
             given = conditions(np.zeros(1, int))
-            observation = Observation(self, observed, noise, operator, sizes, given, settings, method)
+            observation = Observation(
+                self, observed, noise, operator, sizes, given, settings, method
+            )
             batch = observation.group_size or batch
         batches = self._run(job, math.prod(leading), batch, devices)
         return Ensemble(leading, sizes, batches, observation)

@@ -41,7 +41,15 @@ class Space(nn.Module):
         self.basis = Basis(layout.kinds)
         self.modes = tuple(statistics["c"].shape[1:])
         self.band = tuple(statistics["data_variance"].shape[1:])
-        for name in "offset", "scale", "mean", "c", "condition_offset", "condition_scale", "stencil":
+        for name in (
+            "offset",
+            "scale",
+            "mean",
+            "c",
+            "condition_offset",
+            "condition_scale",
+            "stencil",
+        ):
             self.register_buffer(name, statistics.get(name), persistent=False)
 
     @property

@@ -164,7 +164,12 @@ class UNO(nn.Module):
     """
 
     def __init__(
-        self, shape: Shape, *, widths: Sequence[int] = (64, 128, 128), modes: int = 16, blocks: int = 4
+        self,
+        shape: Shape,
+        *,
+        widths: Sequence[int] = (64, 128, 128),
+        modes: int = 16,
+        blocks: int = 4,
     ) -> None:
         super().__init__()
         self.frame = Frame(shape, padded(shape, 0, 2 ** len(widths)))

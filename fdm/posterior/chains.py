@@ -54,7 +54,13 @@ def guided(tilt: Tilt, steering: Steering) -> Steering:
 
 
 def tilted_langevin(
-    process: Process, tilt: Tilt, steering: Steering, z: Tensor, steps: int, noise: Noise, step: float
+    process: Process,
+    tilt: Tilt,
+    steering: Steering,
+    z: Tensor,
+    steps: int,
+    noise: Noise,
+    step: float,
 ) -> Tensor:
     """Langevin on the boosted posterior, from prior states `z` at its clock.
 

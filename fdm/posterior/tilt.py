@@ -65,7 +65,9 @@ class Tilt:
         top, end = self.process.tau_max, min(self.process.tau_min, self.tau)
         first, middle, last = (tau ** (1 / POWER) for tau in (top, self.tau, end))
         after = min(round((steps - 1) * (middle - last) / (first - last)), max(0, steps - 2))
-        return power_grid(top, self.tau, max(1, steps - 1 - after)), power_grid(self.tau, end, after)
+        return power_grid(top, self.tau, max(1, steps - 1 - after)), power_grid(
+            self.tau, end, after
+        )
 
     def draw_tail(self, band: Tensor, noise: Noise) -> Tensor:
         """Complete samples of the band with the other modes, given those and the measurement."""

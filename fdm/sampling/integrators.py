@@ -19,7 +19,9 @@ WIDE = 4.0  # a mode whose whitened second moment exceeds this has F proportiona
 
 def power_grid(start: float, stop: float, steps: int) -> list[float]:
     """`steps` steps that are uniform in tau^(1/14): nearly geometric, and finer at high noise."""
-    roots = torch.linspace(start ** (1 / POWER), stop ** (1 / POWER), steps + 1, dtype=torch.float64)
+    roots = torch.linspace(
+        start ** (1 / POWER), stop ** (1 / POWER), steps + 1, dtype=torch.float64
+    )
     return [start, *(roots[1:-1] ** POWER).tolist(), stop][: steps + 1]
 
 

@@ -68,7 +68,13 @@ def langevin_step(process: Process, tau: float) -> float:
 
 
 def langevin(
-    process: Process, steering: Steering, z: Tensor, tau: float, steps: int, noise: Noise, step: float | None = None
+    process: Process,
+    steering: Steering,
+    z: Tensor,
+    tau: float,
+    steps: int,
+    noise: Noise,
+    step: float | None = None,
 ) -> Tensor:
     """Preconditioned Crank-Nicolson Langevin: z <- a z + (1 - a) r + sqrt(1 - a^2) xi."""
     u, sig = process.scales(tau)

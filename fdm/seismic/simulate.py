@@ -63,7 +63,10 @@ def simulate(
     split = np.repeat([0, 1, TEST], [len(found) for found in corners])
     patches = Patches(parts[0].sections, parts[0].patch, np.concatenate(corners))
     if like:
-        patches.corners, split = rng.permutation(patches.corners)[:held_out], np.full(held_out, TEST)
+        patches.corners, split = (
+            rng.permutation(patches.corners)[:held_out],
+            np.full(held_out, TEST),
+        )
         split = split[: len(patches)]
     pilot = patches[np.arange(min(256, len(patches) if like else len(corners[0])))][:, 0]
     rms = float(np.sqrt(np.mean(pilot**2)))

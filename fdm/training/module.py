@@ -58,7 +58,9 @@ class ForcedDiffusion(LightningModule):
         **settings: Any,
     ) -> None:
         super().__init__()
-        require(0 < learning_rate < math.inf, f"learning_rate is {learning_rate}; it must be positive")
+        require(
+            0 < learning_rate < math.inf, f"learning_rate is {learning_rate}; it must be positive"
+        )
         require(0 <= average < 1, f"average is {average}; it must lie in [0, 1)")
         self.settings = Settings(**settings)
         self.learning_rate, self.optimizer, self.warmup = learning_rate, optimizer, max(1, warmup)
@@ -73,7 +75,9 @@ class ForcedDiffusion(LightningModule):
         train, layout = examples.train, examples.layout
         statistics = self.statistics or on_first_rank(
             self.trainer,
-            lambda: fit_statistics(self.settings, layout, train.fields, train.conditions, examples.scale),
+            lambda: fit_statistics(
+                self.settings, layout, train.fields, train.conditions, examples.scale
+            ),
         )
         torch.manual_seed(self.seed)
         self.model = Model(
@@ -113,7 +117,9 @@ class ForcedDiffusion(LightningModule):
     def training_step(self, batch: dict) -> Tensor:
         return self.losses(self.steering, batch, [1, self.seed])[0].mean()
 
-    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
         step = self.global_step
         for group in optimizer.param_groups:
             group["lr"] = self.rate(step)
@@ -151,5 +157,10 @@ class ForcedDiffusion(LightningModule):
         for part in "total", "current":
             counts = dict.fromkeys(("ready", "started", "processed", "completed"), done)
             loop["epoch_loop.batch_progress"][part] = counts
-            loop["epoch_progress"][part] = {"ready": 1, "started": 1, "processed": 0, "completed": 0}
+            loop["epoch_progress"][part] = {
+                "ready": 1,
+                "started": 1,
+                "processed": 0,
+                "completed": 0,
+            }
         checkpoint["epoch"] = 0

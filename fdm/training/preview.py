@@ -62,7 +62,9 @@ class Preview(Callback):
         steps: Steps of the integrator, if not the sampler's.
     """
 
-    def __init__(self, *, num: int = 36, every: int | None = None, steps: int | None = None) -> None:
+    def __init__(
+        self, *, num: int = 36, every: int | None = None, steps: int | None = None
+    ) -> None:
         require(num >= 0 and (every or 1) >= 1, "preview.num and preview.every cannot be negative")
         self.num, self.every, self.steps = num, every, steps
 
@@ -84,7 +86,11 @@ class Preview(Callback):
         held_out, layout = data.examples.validation, model.layout
         num = min(self.num, max(4, MAX_VALUES // layout.size))
         paired = held_out.conditions is not None
-        cases = np.resize(spread_out(len(held_out), num), num) if paired else spread_out(len(held_out), 4 * num)
+        cases = (
+            np.resize(spread_out(len(held_out), num), num)
+            if paired
+            else spread_out(len(held_out), 4 * num)
+        )
         sampler = replace(model.sampler, steps=self.steps or model.sampler.steps)
         metric = SampleScores(model, held_out.fields[cases], data).to(model.device)
         mine = list(range(trainer.global_rank, num, trainer.world_size)) or [0]

@@ -54,7 +54,9 @@ class Progress(Callback):
         if trainer.is_global_zero:
             print("\n".join(summary(data.examples, module.model)), flush=True)
         hidden = not (self.show and trainer.is_global_zero)
-        self.bar = tqdm(desc="Training", total=trainer.max_steps, initial=step, disable=hidden, mininterval=1)
+        self.bar = tqdm(
+            desc="Training", total=trainer.max_steps, initial=step, disable=hidden, mininterval=1
+        )
         self.losses: list[torch.Tensor] = []
         self.since, self.shown = time.monotonic(), {}
 
@@ -71,7 +73,14 @@ class Progress(Callback):
             require_finite_loss(loss, trainer)
             examples = len(self.losses) * len(batch["fields"]) * trainer.world_size
             speed, rate = examples / (time.monotonic() - self.since), module.rate(step - 1)
-            log(trainer, {"train/loss": loss, "train/examples_per_second": speed, "train/learning_rate": rate})
+            log(
+                trainer,
+                {
+                    "train/loss": loss,
+                    "train/examples_per_second": speed,
+                    "train/learning_rate": rate,
+                },
+            )
             self.losses, self.since = [], time.monotonic()
             self.shown["loss"] = loss
             self.bar.set_postfix(self.shown, refresh=False)

@@ -70,7 +70,9 @@ class Saver(Callback):
     def _note(self, number: int, frame: object) -> None:
         self.signalled = True
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, module: Any, batch: Any, batch_idx: int
+    ) -> None:
         """Between two optimiser steps, and after any validation of the last one."""
         if batch_idx % trainer.accumulate_grad_batches:
             return
@@ -111,7 +113,9 @@ class Saver(Callback):
         if trainer.global_step == self.saved_step:
             return
         began, path = time.monotonic(), step_path(self.run, trainer.global_step)
-        require_finite_loss(sum(float(p.detach().abs().max()) for p in module.parameters()), trainer)
+        require_finite_loss(
+            sum(float(p.detach().abs().max()) for p in module.parameters()), trainer
+        )
         trainer.save_checkpoint(path, weights_only=False)
 
         def store() -> None:
