@@ -8,7 +8,7 @@ from azula.denoise import Denoiser, DiracPosterior
 from torch import Tensor
 
 from fdm.diffusion.process import Process, Steering
-from fdm.sampling.integrators import POWER, Drift
+from fdm.sampling.integrators import POWER, Drift, roots
 from fdm.sampling.noise import Noise
 
 
@@ -32,13 +32,13 @@ class Counted:
 class AzulaDenoiser(Denoiser):
     """azula's time from 0 to 1 runs along fdm's own step grid, to give it the same advantage."""
 
-    def __init__(self, process: Process, steering: Steering, smallest: float | None = None) -> None:
+    def __init__(self, process: Process, steering: Steering) -> None:
         super().__init__()
-        self.process, self.steering, self.smallest = process, steering, smallest or process.tau_min
+        self.process, self.steering = process, steering
 
     def clock(self, t: Tensor) -> float:
-        low, high = self.smallest ** (1 / POWER), self.process.tau_max ** (1 / POWER)
-        return (low + float(t) * (high - low)) ** POWER
+        low, high = roots(self.process, self.process.tau_min, self.process.tau_max)
+        return float(self.process.unstretch(POWER * (low + t.double().view(1) * (high - low)).log()))
 
     def schedule(self, t: Tensor) -> tuple[Tensor, Tensor]:
         return self.process.scales(self.clock(t))

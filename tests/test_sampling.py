@@ -28,7 +28,7 @@ def weak_error(integrator, steps, process, steering_factor=1.0):
     z = before.means.repeat(steps + 2, 1, 1)
     z[1] += before.variances[0].sqrt()
     exact = data.steering(process)
-    clocks = power_grid(first, last, steps)
+    clocks = power_grid(process, first, last, steps)
     z = integrate(
         process,
         lambda z, tau: steering_factor * exact(z, tau),

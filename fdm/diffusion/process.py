@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +22,8 @@ Steering = Callable[[Tensor, float], Tensor]
 FORGOTTEN = 40.0  # lam tau is capped here, where u = 2e-9: smaller numbers only slow the CPU down
 MIN_VARIANCE = 1e-4
 MAX_TYPICAL_RATE = 1e5
+WIDE = 4.0  # a mode is far wider than the reference if its whitened second moment exceeds this
+STRETCH = 5.0
 
 
 class Process(nn.Module):
@@ -30,6 +33,7 @@ class Process(nn.Module):
     lam: Tensor
     mean: Tensor
     variance: Tensor
+    wide: Tensor
 
     def __init__(
         self,
@@ -60,6 +64,12 @@ class Process(nn.Module):
             0 < self.tau_min < self.tau_max,
             f"tau_min is {self.tau_min}; it must lie between 0 and the clock's end, {self.tau_max}",
         )
+        moments = self.variance + self.mean**2
+        self.register_buffer("wide", moments > WIDE, persistent=False)
+        moment, mode = moments.flatten().max(0)
+        self.widest = (float(self.lam.flatten()[mode]), float(moment)) if moment > WIDE else None
+        ends = torch.tensor([self.tau_min, self.tau_max], dtype=torch.float64)
+        self.lowest, self.highest = self.stretch(ends).tolist()
 
     def elapsed(self, tau: Tensor | float) -> Tensor:
         """lam tau, for one clock or one for each example."""
@@ -102,19 +112,42 @@ class Process(nn.Module):
         return steering, torch.sqrt(sig**2 * self.variance + (u * narrow) ** 2) / total
 
     def loss(self, steering: Tensor, y: Tensor, tau: Tensor, eps: Tensor) -> Tensor:
-        """The loss (6) of each example, in units in which the best diagonal Gaussian scores 1."""
+        """The loss (6) of each example. A Gaussian no wider than the reference scores 1.
+
+        Each mode is weighted so that all send the network gradients of one size.
+        """
         u, sig = self.scales(tau)
-        error = (steering - (sig * y - u * eps)) / self.gaussian(y.new_zeros(()), tau)[1]
+        scale = self.gaussian(y.new_zeros(()), tau)[1]
+        unavoidable = torch.sqrt(self.variance / (u**2 * self.variance + sig**2))
         w = self.weights(tau)
-        return (w * error**2).flatten(1).sum(1) / w.flatten(1).sum(1)
+        error = (steering - (sig * y - u * eps)) ** 2 * (w / (scale * unavoidable))
+        return error.flatten(1).sum(1) / w.flatten(1).sum(1)
+
+    def stretch(self, tau: Tensor) -> Tensor:
+        """log tau, drawn out where data far wider than the reference sinks into the noise.
+
+        That happens within a few units of the clock, which log tau alone would hardly resolve.
+        """
+        if not self.widest:
+            return tau.log()
+        rate, moment = self.widest
+        sunk = torch.atan(torch.sqrt(torch.expm1((rate * tau).clamp(max=FORGOTTEN)) / moment))
+        return tau.log() + STRETCH * sunk
+
+    def unstretch(self, stretched: Tensor) -> Tensor:
+        if not self.widest:
+            return stretched.exp()
+        knots = torch.linspace(-40, math.log(self.tau_max), 8192, dtype=torch.float64)
+        found = np.interp(stretched.cpu(), self.stretch(knots.exp()), knots)
+        return torch.from_numpy(found).exp().to(stretched)
 
     def training_clock(self, q: Tensor, times: Literal["log", "uniform"]) -> Tensor:
-        """The quantiles q of the training clocks: uniform in t, or bell-shaped in log tau."""
+        """The quantiles q of the training clocks: uniform in t, or bell-shaped in the level."""
         if times == "uniform":
             return self.schedule.clock(q).clamp(min=self.tau_min)
-        fraction = q / 2 + torch.acos(1 - 2 * q) / (2 * math.pi)
-        return self.tau_min * (self.tau_max / self.tau_min) ** fraction
+        level = q / 2 + torch.acos(1 - 2 * q) / (2 * math.pi)
+        return self.unstretch(self.lowest + level * (self.highest - self.lowest))
 
     def level(self, tau: Tensor) -> Tensor:
-        """log tau, mapped from the clock's range to [0, 1]."""
-        return (torch.log(tau / self.tau_min) / math.log(self.tau_max / self.tau_min)).clamp(min=0)
+        """The stretched clock, mapped from its range to [0, 1]."""
+        return ((self.stretch(tau) - self.lowest) / (self.highest - self.lowest)).clamp(min=0)

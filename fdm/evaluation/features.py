@@ -42,12 +42,9 @@ class TimmFeatures(nn.Module):
             pretrained_cfg_overlay={"file": str(weights)} if weights else None,
             **options,  # type: ignore[arg-type]
         )
-        for key in "mean", "std":
-            value = torch.tensor(self.network.pretrained_cfg[key])  # type: ignore[index]
-            self.register_buffer(key, value.view(3, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        x = (images / 255 - self.get_buffer("mean")) / self.get_buffer("std")
+        x = images / 127.5 - 1
         if self.small:
             return self.network(x)[0].mean((2, 3))
         return self.network(nn.functional.interpolate(x, size=299, mode="bilinear"))

@@ -17,6 +17,7 @@ class MLP(nn.Module):
         self.shape = shape
         self.embed = LevelEmbedding(width)
         self.first = nn.Linear(shape.inputs * math.prod(shape.grid), width)
+        nn.init.zeros_(self.first.weight)  # most modes may be pure noise
         self.films = nn.ModuleList(FiLM(width, width) for _ in range(depth))
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.Linear(width, width), nn.SiLU(), zeroed(nn.Linear(width, width)))
@@ -30,5 +31,5 @@ class MLP(nn.Module):
         x = self.first(x.flatten(1))
         for film, block in zip(self.films, self.blocks, strict=True):
             x = x + block(silu(film(x, embedding)))
-        x = nn.functional.layer_norm(x, x.shape[1:])
+        x = x.tanh()  # saturates, so that separated components get exactly constant outputs
         return self.last(self.last_film(x, embedding)).view(len(x), -1, *self.shape.grid)

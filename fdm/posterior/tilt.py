@@ -17,7 +17,7 @@ from torch import Tensor
 from fdm.diffusion.process import FORGOTTEN, Process, Steering
 from fdm.posterior.measurement import Measurement
 from fdm.posterior.operators import Map
-from fdm.sampling.integrators import POWER, integrate, power_grid
+from fdm.sampling.integrators import integrate, power_grid, roots
 from fdm.sampling.noise import Noise
 
 
@@ -62,12 +62,11 @@ class Tilt:
 
     def clocks(self, steps: int) -> tuple[list[float], list[float]]:
         """`steps` evaluations, shared between reaching the tilt's clock and the transport."""
-        top, end = self.process.tau_max, min(self.process.tau_min, self.tau)
-        first, middle, last = (tau ** (1 / POWER) for tau in (top, self.tau, end))
+        process, end = self.process, min(self.process.tau_min, self.tau)
+        first, middle, last = roots(process, process.tau_max, self.tau, end)
         after = min(round((steps - 1) * (middle - last) / (first - last)), max(0, steps - 2))
-        return power_grid(top, self.tau, max(1, steps - 1 - after)), power_grid(
-            self.tau, end, after
-        )
+        before = power_grid(process, process.tau_max, self.tau, max(1, steps - 1 - after))
+        return before, power_grid(process, self.tau, end, after)
 
     def draw_tail(self, band: Tensor, noise: Noise) -> Tensor:
         """Complete samples of the band with the other modes, given those and the measurement."""
@@ -146,7 +145,7 @@ def denoise(
     At tau* = log(1 + sigma^2) the boosted posterior is the single point u y.
     """
     tau = math.log1p(sigma**2)
-    clocks = power_grid(tau, min(process.tau_min, tau), steps - 1)
+    clocks = power_grid(process, tau, min(process.tau_min, tau), steps - 1)
     z = (math.exp(-tau / 2) * y).expand(len(noise), *process.c.shape)
     return transport(process, steering, z, clocks, noise)
 

@@ -14,15 +14,18 @@ from fdm.sampling.noise import Noise
 Integrator = Literal["multistep", "flow", "exponential", "euler"]
 
 POWER = 14
-WIDE = 4.0  # a mode whose whitened second moment exceeds this has F proportional to sig
 
 
-def power_grid(start: float, stop: float, steps: int) -> list[float]:
-    """`steps` steps that are uniform in tau^(1/14): nearly geometric, and finer at high noise."""
-    roots = torch.linspace(
-        start ** (1 / POWER), stop ** (1 / POWER), steps + 1, dtype=torch.float64
-    )
-    return [start, *(roots[1:-1] ** POWER).tolist(), stop][: steps + 1]
+def roots(process: Process, *clocks: float) -> list[float]:
+    """tau^(1/14), of the stretched clock."""
+    return (process.stretch(torch.tensor(clocks, dtype=torch.float64)) / POWER).exp().tolist()
+
+
+def power_grid(process: Process, start: float, stop: float, steps: int) -> list[float]:
+    """`steps` steps that are uniform in the roots: nearly geometric, and finer at high noise."""
+    first, last = roots(process, start, stop)
+    inner = torch.linspace(first, last, steps + 1, dtype=torch.float64)[1:-1]
+    return [start, *process.unstretch(POWER * inner.log()).tolist(), stop][: steps + 1]
 
 
 def uniform_grid(process: Process, steps: int) -> list[float]:
@@ -40,7 +43,7 @@ class Drift:
 
     def __init__(self, process: Process) -> None:
         self.process = process
-        self.wide = process.variance + process.mean**2 > WIDE
+        self.wide = process.wide
         self.previous: tuple[float, Tensor] | None = None
 
     def __call__(self, z: Tensor, force: Tensor, tau0: float, tau1: float, *, flow: bool) -> Tensor:

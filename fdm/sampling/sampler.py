@@ -53,7 +53,7 @@ class Sampler:
     def clocks(self, process: Process) -> list[float]:
         if self.spacing == "uniform":
             return uniform_grid(process, self.steps)
-        return [*power_grid(process.tau_max, process.tau_min, self.steps - 1), 0.0]
+        return [*power_grid(process, process.tau_max, process.tau_min, self.steps - 1), 0.0]
 
     def langevin_steps(self, process: Process) -> int:
         if self.langevin is not None:
