@@ -2,17 +2,20 @@
 data:
   class_path: fdm.data.Mixture
   init_args:
-    batch_size: 256
+    batch_size: 128
 model:
   gamma: 0.0
-  covariance:
-    kind: matern
-  band: [500]
-  bf16: false
+  covariance: {kind: matern}
   network: fdm.networks.MLP
+  optimizer: adam
+  bf16: false
+sampler:
+  steps: 64
 preview:
-  num: 500
+  num: 200
+saving:
+  patience: 0  # the loss is mostly noise that no network can remove
 trainer:
   default_root_dir: runs/mixture
   max_steps: 6000
-  val_check_interval: 500
+  val_check_interval: 1000

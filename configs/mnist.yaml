@@ -5,7 +5,7 @@ data:
     batch_size: 256
 model:
   band: [32, 32]
-  network_args: {width: 96, blocks: 2}
+  network_args: {width: 64, blocks: 2}
 trainer:
   default_root_dir: runs/mnist
   max_steps: 15000

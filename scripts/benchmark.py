@@ -148,14 +148,14 @@ def speed(config: str = "configs/demo.yaml", root: Path | None = None) -> None:
     """The trainer against a bare loop, a fine grid against a coarse one, and --help."""
     step, module, data = time_steps(config, 200, *[f"--data.root={root}"] * bool(root))
     network, optimizer = module.steering.network, module.configure_optimizers()
-    x = torch.randn(data.batch_size, 3, *module.steering.grid, device=module.device)
+    x = torch.randn(data.batch_size, 4, *module.steering.grid, device=module.device)
     level = torch.rand(len(x), device=module.device)
 
     def bare() -> None:
         optimizer.zero_grad()
         with torch.autocast(x.device.type, torch.bfloat16, enabled=module.bf16):
             out = network(x, level)
-        (out.float() - x).square().mean().backward()
+        (out.float() - x[:, 1:]).square().mean().backward()
         optimizer.step()
 
     loop = float(np.median([seconds(bare, 1) for _ in range(100)]))

@@ -38,7 +38,9 @@ class AzulaDenoiser(Denoiser):
 
     def clock(self, t: Tensor) -> float:
         low, high = roots(self.process, self.process.tau_min, self.process.tau_max)
-        return float(self.process.unstretch(POWER * (low + t.double().view(1) * (high - low)).log()))
+        return float(
+            self.process.unstretch(POWER * (low + t.double().view(1) * (high - low)).log())
+        )
 
     def schedule(self, t: Tensor) -> tuple[Tensor, Tensor]:
         return self.process.scales(self.clock(t))

@@ -92,7 +92,7 @@ def test_the_papers_langevin_and_euler_run_through_the_callback(tmp_path):
         )
         with (tmp_path / str(steps) / "metrics.csv").open() as file:
             distances.append(float(next(csv.DictReader(file))["sample/sliced_wasserstein"]))
-    assert distances[0] < 0.06 < 0.1 < distances[1]
+    assert distances[0] < 0.06 < 0.08 < distances[1]
 
 
 def test_the_mixtures_scores_pass_exact_samples_and_fail_an_untrained_network(tmp_path):

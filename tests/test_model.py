@@ -52,14 +52,16 @@ def test_units_drop_out_and_a_constant_channel_stays_constant(tmp_path):
 @pytest.mark.parametrize(
     ("grid", "options"),
     [
-        ((37,), ["--model.covariance.kind=white", "--model.gamma=0"]),
+        ((37,), ["--model.gamma=0"]),
         ((5, 7, 11), ["--data.periodic=[3]", "--model.schedule.kind=cosine", "--model.gamma=0.5"]),
         ((17, 9), ["--model.network=fdm.networks.FNO", "--data.periodic=[1]"]),
     ],
 )
 def test_a_new_model_of_any_shape_has_the_spread_of_its_data(tmp_path, grid, options):
     np.save(tmp_path / "x.npy", fields := smooth_fields(400, grid))
-    samples = fdm.load(fit(tmp_path / "run", tmp_path / "x.npy", *options, steps=2)).sample(150)
+    samples = fdm.load(
+        fit(tmp_path / "run", tmp_path / "x.npy", *options, "--model.learning_rate=1e-9", steps=2)
+    ).sample(150)
     basis = Basis(("cosine",) * len(grid))
     ours, theirs = (
         basis.analyze(torch.from_numpy(x)).flatten(1).var(0).sum() for x in (samples, fields)

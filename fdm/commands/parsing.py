@@ -33,8 +33,8 @@ def call(function: Callable, name: str, arguments: list[str], lists: tuple[str, 
     line = "\0".join(arguments)
     for option in lists:
         line = re.sub(
-            rf"(--{option})((?:\0-?[\d.]+)+)(?=\0|$)",
-            lambda match: f"{match[1]}=[{','.join(match[2].split(chr(0))[1:])}]",
+            rf"(--{option})([=\0]-?[\d.]+(?:\0-?[\d.]+)*)(?=\0|$)",
+            lambda match: f"{match[1]}=[{match[2][1:].replace(chr(0), ',')}]",
             line,
         )
     options = parser.instantiate(parser.parse_args(line.split("\0") if arguments else []))

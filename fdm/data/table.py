@@ -83,7 +83,7 @@ def _rows(path: Path, text: str) -> tuple[list[int], list[list[str]]]:
     def is_title(row: list[str]) -> bool:
         numeric = pd.to_numeric(pd.Series(row).str.replace(",", "."), errors="coerce").notna()
         short = sum(map(bool, row)) < min(max(2, width - 2), width) or len(row) > width
-        return short and bool(row[0]) and not numeric[0] and numeric.sum() < max(1, len(row) / 2)
+        return short and bool(row[0]) and not numeric[0] and numeric.sum() <= len(row) / 2
 
     while len(table) > 1 and is_title(table[0][1]):
         table.pop(0)

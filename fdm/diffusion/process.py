@@ -87,13 +87,6 @@ class Process(nn.Module):
         u, sig = self.scales(tau)
         return u * y + sig * eps
 
-    def between(self, far: float, near: float, end: float) -> tuple[Tensor, Tensor, Tensor]:
-        """(a, b, v) with z_near | z_far, z_end ~ N(a z_far + b z_end, v), for any data."""
-        u_out, sig_out = self.scales(far - near)
-        u_in, sig_in = self.scales(near - end)
-        total = self.scales(far - end)[1] ** 2
-        return u_out * sig_in**2 / total, u_in * sig_out**2 / total, (sig_in * sig_out) ** 2 / total
-
     def weights(self, tau: Tensor | float) -> Tensor:
         """w of the loss (6), as a density in log tau."""
         elapsed = self.elapsed(tau)

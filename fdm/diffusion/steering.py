@@ -33,8 +33,10 @@ class LearnedSteering(nn.Module):
     """F = a Gaussian's steering + a scale times the network.
 
     A network class with `spectral = True` gets whitened coefficients. Any other gets fields on a
-    working grid. `context` holds the coefficients of extra input channels, such as a condition.
+    working grid, about the mean `centre`. `context` holds the coefficients of a condition.
     """
+
+    centre: Tensor
 
     def __init__(
         self,
@@ -42,18 +44,23 @@ class LearnedSteering(nn.Module):
         basis: Basis,
         network: Callable[..., nn.Module],
         *,
+        centre: Tensor,
         context_channels: int = 0,
         **init_args: object,
     ) -> None:
         super().__init__()
         self.process, self.basis = process, basis
+        self.register_buffer("centre", centre, persistent=False)
         self.spectral = getattr(network, "spectral", False)
         channels, *band = process.c.shape
         self.grid = tuple(band if self.spectral else map(working_size, band))
         outputs = channels * (1 if self.spectral else FILTERS)
         periodic = tuple(kind == "fourier" for kind in basis.kinds)
         shape = Shape(
-            inputs=outputs + context_channels, outputs=outputs, grid=self.grid, periodic=periodic
+            inputs=outputs + channels * (not self.spectral) + context_channels,
+            outputs=outputs,
+            grid=self.grid,
+            periodic=periodic,
         )
         self.network = network(shape, **init_args)
 
@@ -72,7 +79,13 @@ class LearnedSteering(nn.Module):
             colour = (amplitude / amplitude.max()).sqrt()
             filters = (signal * colour**2, signal * colour, signal)
             norms = [f.square().sum(axes, keepdim=True).sqrt() + 1e-6 for f in filters]
-            x = torch.cat([x * (f / norm) for f, norm in zip(filters, norms, strict=True)], 1)
+            # And the field itself, as a Gaussian would denoise it: thresholds act on its values.
+            estimate = self.centre + process.c.sqrt() * (
+                process.mean + signal * process.variance.sqrt() * x
+            )
+            x = torch.cat(
+                [estimate, *(x * (f / norm) for f, norm in zip(filters, norms, strict=True))], 1
+            )
         if context is not None:
             x = torch.cat([x, context.expand(len(x), *context.shape[1:])], 1)
         if not self.spectral:

@@ -101,7 +101,7 @@ class Model(Prior):
             sampler = {"steps": POSTERIOR_STEPS, **sampler}
         settings = replace(self.sampler, **sampler)
         conditions, stacked = self._conditions(condition)
-        leading = (len(condition), num) if stacked else (num,)
+        leading = (np.shape(condition)[0], num) if stacked else (num,)
         observation = None
 
         def job(model: Model, start: int, stop: int) -> Tensor:

@@ -57,6 +57,7 @@ class Prior(nn.Module):
                 self.process,
                 self.space.basis,
                 network,
+                centre=self.space.mean[corner(self.space.band)].contiguous(),
                 context_channels=self.space.context_channels,
                 **arguments,
             )

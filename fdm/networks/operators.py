@@ -177,6 +177,9 @@ class UNO(nn.Module):
         linear, embedding = CONVOLUTIONS[len(shape.grid)], 4 * widths[0]
         self.embed = LevelEmbedding(embedding)
         self.first = linear(shape.inputs + len(shape.grid), widths[0], 1)
+        self.ends = nn.ModuleList(
+            Spectral(widths[0], widths[0], modes, self.grids[0]) for _ in range(2)
+        )
 
         def block(inputs: int, level: int) -> SpectralBlock:
             kept = max(1, modes >> level)
@@ -204,6 +207,7 @@ class UNO(nn.Module):
     def forward(self, x: Tensor, level: Tensor) -> Tensor:
         embedding, skips = self.embed(level), []
         x = self.first(self.frame.enter(x))
+        x = x + self.ends[0](x)
         for stage, grid in zip(self.down, self.grids, strict=True):
             x = self.frame.resample(x, grid)
             skips.append(x)
@@ -216,4 +220,4 @@ class UNO(nn.Module):
             x = self.frame.resample(x, grid)
             for block in stage.children():
                 x = block(torch.cat([x, skips.pop()], 1), embedding)
-        return self.frame.leave(self.last(x))
+        return self.frame.leave(self.last(x + self.ends[1](x)))

@@ -10,6 +10,7 @@ from fdm.diffusion.steering import Shape
 from fdm.networks.layers import FiLM, LevelEmbedding, zeroed
 
 EMBEDDING = 64
+LARGE = 2048  # cells
 CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
 
@@ -69,17 +70,17 @@ class UNet(nn.Module):
     """Halves each axis until 4 to 7 cells are left.
 
     Args:
-        width: Channels at the finest level, and half of those at the others. By default 48 for
-            2-D grids up to 2,048 cells and 32 otherwise, or more if there are many channels.
+        width: Channels at the finest level, and half of those at the others. By default 24 for
+            grids of 513 to 2,048 cells and 32 otherwise, or more if there are many channels.
         blocks: Residual blocks at each level, down and again up.
     """
 
     def __init__(self, shape: Shape, *, width: int | None = None, blocks: int = 1) -> None:
         super().__init__()
-        # Starting at half the resolution saves three quarters of the work in two dimensions.
-        self.patch, grid = halving(shape.grid, 8)
-        cells = math.prod(self.patch)
-        usual = 48 if len(grid) == 2 and math.prod(shape.grid) <= 2048 else 32
+        # Starting at half the resolution saves most of the work, and costs sharpness.
+        size = math.prod(shape.grid)
+        self.patch, grid = halving(shape.grid, 8 if size > LARGE else size)
+        cells, usual = math.prod(self.patch), 24 if 512 < size <= LARGE else 32
         width = width or max(usual, 16 * math.ceil(shape.inputs * cells / 16))
         self.embed = LevelEmbedding(EMBEDDING)
         self.first = Conv(shape.inputs, width, shape, self.patch)

@@ -1,0 +1,72 @@
+"""Score two classical estimates and any trained runs on the same held-out seismic pairs."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from jsonargparse import auto_cli
+
+import fdm
+from fdm.data.seismic import Seismic
+from fdm.evaluation.ensemble_report import calibrate
+from fdm.evaluation.ensembles import Calibration
+from fdm.evaluation.report import with_error
+from fdm.layout import spread_out
+from fdm.model.settings import Settings
+from fdm.model.space import Space
+from fdm.model.statistics import fit_statistics
+
+POINT = "relative_error", "mean_absolute_error", "crps"
+ENSEMBLE = *POINT, "mean_deviation", "spread_over_error", "coverage_50", "coverage_90"
+
+
+def show(name: str, calibration: Calibration, columns: tuple[str, ...]) -> None:
+    scores = calibration.scores()
+    print("|", " | ".join([name, *(with_error(scores, key) for key in columns)]), "|", flush=True)
+
+
+def main(
+    pairs: Path,
+    runs: tuple[Path, ...] = (),
+    test_path: Path | None = None,
+    cases: int = 32,
+    members: int = 128,
+    steps: int | None = None,
+    langevin: int | None = None,
+    bf16: bool = False,
+) -> None:
+    examples = Seismic(path=pairs, test_path=test_path).examples
+    train, test = examples.train, examples.test
+    chosen, fitted = spread_out(len(test), cases), spread_out(len(train), 1024)
+    truth, image = test.fields[chosen], test.conditions[chosen]
+    x, y = train.fields[fitted], train.conditions[fitted]
+    gain = (x * y).sum((0, 2), keepdims=True) / (y * y).sum((0, 2), keepdims=True).clip(1e-300)
+    space = Space(
+        examples.layout, fit_statistics(Settings(), examples.layout, train.fields, train.conditions)
+    )
+    linear = space.decode(
+        torch.zeros(()), space.given(torch.from_numpy(image)), examples.layout.grid
+    )
+    print("Columns:", ", ".join(ENSEMBLE))
+    for name, estimates in (
+        ("migrated image, best gain at each depth", gain * image),
+        ("linear", linear.numpy()),
+    ):
+        calibration = Calibration()
+        for case, estimate in zip(truth, estimates, strict=True):
+            calibration.add(case, [np.stack([estimate] * 2)])
+        show(name, calibration, POINT)
+    options = {
+        key: value
+        for key, value in {"steps": steps, "langevin": langevin}.items()
+        if value is not None
+    }
+    for run in runs:
+        found = calibrate(
+            fdm.load(run), test.fields, test.conditions, chosen, members, bf16=bf16, **options
+        )
+        show(run.name, found, ENSEMBLE)
+
+
+if __name__ == "__main__":
+    auto_cli(main)
