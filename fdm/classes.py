@@ -7,7 +7,7 @@ from fdm.errors import FdmError, first_line, require
 
 
 def import_class(path: str, base: type, trust: Collection[str] | None) -> type:
-    """Import a subclass of `base`. Outside fdm its module must be in `trust`, unless that is None."""
+    """Import a subclass of `base`. Outside fdm its module must be in `trust`, if that is given."""
     module, _, name = path.rpartition(".")
     require(module, f"the class {path!r} needs its module, as in fdm.networks.UNet")
     own = module.split(".")[0] == "fdm"

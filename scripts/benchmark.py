@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -169,7 +170,7 @@ def speed(config: str = "configs/demo.yaml", root: Path | None = None) -> None:
 
 
 def paper(ours: str = "configs/mnist.yaml", root: Path | None = None, batch_size: int = 32) -> None:
-    """Training time and sampling speed against the paper's network, extrapolated from a few steps."""
+    """Training time and sampling speed against the paper's network, from a few steps of each."""
     found = []
     for config, steps in (ours, 40), ("configs/paper/mnist.yaml", 12 if GPU else 4):
         options = [f"--data.root={root}"] * bool(root) + [f"--data.batch_size={batch_size}"] * bool(
@@ -183,16 +184,17 @@ def paper(ours: str = "configs/mnist.yaml", root: Path | None = None, batch_size
             [[k] for k in range(count)],
             replace(sampler, steps=2, langevin=0, bf16=module.bf16),
         )
-        model = module.model
-        two = seconds(lambda: model.draw(keys, short, (64, 64)), 2)  # noqa: B023
+        two = seconds(partial(module.model.draw, keys, short, (64, 64)), 2)
         found.append((step * planned.trainer.max_steps, count / (two / 2 * sampler.steps)))
         print(
-            f"{config}: {step:.3f} s a step, {found[-1][0] / 60:,.1f} minutes, {found[-1][1]:.4g} samples/s"
+            f"{config}: {step:.3f} s a step, {found[-1][0] / 60:,.1f} minutes, "
+            f"{found[-1][1]:.4g} samples/s"
         )
-        del module, model, planned
+        del module, planned
         gc.collect()
     print(
-        f"Training: 1/{found[1][0] / found[0][0]:,.0f}. Sampling: {found[0][1] / found[1][1]:,.0f} times."
+        f"Training: 1/{found[1][0] / found[0][0]:,.0f}. "
+        f"Sampling: {found[0][1] / found[1][1]:,.0f} times."
     )
 
 
@@ -222,7 +224,8 @@ def memory() -> None:
                 file["x"] = values
             peaks = [fit(folder / f"{count}.{suffix}", 30) for suffix in ("npy", "h5")]
             print(
-                f"{count:,} examples, {values.nbytes / 1e9:.2f} GB: .npy {peaks[0]:.2f} GB, HDF5 {peaks[1]:.2f} GB"
+                f"{count:,} examples, {values.nbytes / 1e9:.2f} GB: "
+                f".npy {peaks[0]:.2f} GB, HDF5 {peaks[1]:.2f} GB"
             )
         for size in 128, 256:
             np.save(path := folder / f"large{size}.npy", fields(200, size))

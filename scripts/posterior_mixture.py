@@ -184,7 +184,7 @@ def plot(folder: Path) -> None:
             if len(found):
                 x, y = np.transpose([part.mean(0) for part in np.array_split(found, 6)])
                 axes.loglog(np.exp(x), y, "k--" if name == "floor" else "o-", label=name)
-        axes.set(title=f"d = {file.stem[1:]}", xlabel="signal-to-noise ratio |A|² / σ²")  # noqa: RUF001
+        axes.set(title=f"d = {file.stem[1:]}", xlabel="signal-to-noise ratio |A|² / σ²")
     grid[0, 0].set_ylabel("sliced Wasserstein distance")
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside right")
     figures.save(figure, folder / "posterior-mixture.png")

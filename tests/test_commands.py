@@ -80,7 +80,7 @@ def test_the_papers_langevin_and_euler_run_through_the_callback(tmp_path):
     np.save(tmp_path / "x.npy", np.random.default_rng(0).standard_normal((2000, 8)))
     distances = []
     for steps in 250, 2:
-        sampler = f"{{integrator: euler, spacing: uniform, steps: {steps}, langevin: 50, start: reference}}"
+        sampler = f"{{integrator: euler, spacing: uniform, steps: {steps}, langevin: 50}}"
         succeed(
             *fit_arguments(
                 tmp_path / str(steps),

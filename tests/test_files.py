@@ -99,7 +99,7 @@ def truncated(save):
     [
         (
             "x.npy",
-            lambda p: np.save(p, np.where(WHOLE == WHOLE[3, 4], np.nan, WHOLE)),
+            lambda p: np.save(p, np.where(WHOLE[3, 4] == WHOLE, np.nan, WHOLE)),
             "the first at index [3, 4]",
         ),
         ("x.npy", lambda p: p.touch(), "is empty"),

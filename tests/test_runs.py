@@ -111,7 +111,7 @@ def test_interrupted_equals_uninterrupted(whole, fields_file, tmp_path):
 
 
 def test_two_ranks(whole, fields_file, tmp_path):
-    """Spawned by Lightning in one go, and stopped under SLURM's variables and resumed by torchrun."""
+    """One run in one go. Another is stopped under SLURM's variables and resumed by torchrun."""
     first, second, options = (
         tmp_path / "first",
         tmp_path / "second",

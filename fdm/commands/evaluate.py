@@ -105,7 +105,8 @@ def evaluate(
     """
     require(cases >= 2 and (num is None or num >= 2), "--num and --cases must be at least 2")
     trusted, checkpoint = [trust] if isinstance(trust, str) else trust or [], open_run(run)
-    model, labels = restore(checkpoint, trusted), {"header": header, "index_column": index_column}
+    model = restore(checkpoint, trusted)
+    labels: dict[str, Any] = {"header": header, "index_column": index_column}
     require(not features or model.layout.picture == "mask", "--features is for MNIST-SDF only")
     forward = choose_operator(blur, downsample, points, matrix, operator, **labels)
     require(

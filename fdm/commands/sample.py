@@ -83,7 +83,8 @@ def sample(
             not isinstance(source, Path) or source.resolve() != out.resolve(),
             f"--out would overwrite the input {source}",
         )
-    model, labels = load(run, trust=trust or ()), {"header": header, "index_column": index_column}
+    model = load(run, trust=trust or ())
+    labels: dict[str, Any] = {"header": header, "index_column": index_column}
     changes = {"steps": steps, "integrator": integrator, "spacing": spacing, "start": start}
     changes |= {"langevin": langevin, "bf16": bf16}
     options: dict[str, Any] = {name: value for name, value in changes.items() if value is not None}

@@ -72,7 +72,7 @@ def _layout(arrays: list[Array], channel_axis: int | None, option: str) -> Layou
         require(
             short == ones and (ones or len(shape) < 5),
             f"axis {min(set(short) - set(ones), default=1)} of {first}, shape {shape}, could hold "
-            f"channels or be part of the grid; set {option} to the channels' axis, or to 0 for none",
+            f"channels or be part of the grid; set {option} to their axis, or to 0 for none",
         )
         channel_axis = ones[0] if ones else 0
     require(
@@ -191,8 +191,8 @@ class Fields(FieldData):
         )
         require(
             1 <= len(layout.axes) <= 3 and max(layout.grid) <= MAX_AXIS,
-            f"{arrays[0]} has shape {arrays[0].shape}; after the first axis, which counts examples, "
-            f"fdm needs 1 to 3 axes of at most {MAX_AXIS} cells, or --data.patch",
+            f"{arrays[0]} has shape {arrays[0].shape}; after the first axis, which counts "
+            f"examples, fdm needs 1 to 3 axes of at most {MAX_AXIS} cells, or --data.patch",
         )
         everything = np.arange(arrays[0].shape[0])
         whole, condition_layout = Split(Rows(arrays, layout, everything)), None

@@ -127,7 +127,7 @@ def split_patches(sections: list[Section], patch: list[int]) -> list[Patches]:
             found = found.reshape(-1, len(patch) + 1)
             if len(patch) > 1:
                 windows = sliding_window_view(live[number], patch[1:])
-                whole = windows.all(tuple(range(1 - len(patch), 0)))
+                whole = np.asarray(windows.all(tuple(range(1 - len(patch), 0))))
                 found = found[whole[tuple(found[:, 2:].T)]]
             else:
                 found = found[: len(found) * bool(live[number])]

@@ -37,7 +37,7 @@ class Seismic(Fields):
         num_workers: int = 0,
     ) -> None:
         pairs: dict[str, Any] = {"key": "dm", "condition_key": "rtm", "channel_axis": 1}
-        loading = {"batch_size": batch_size, "num_workers": num_workers}
+        loading: dict[str, Any] = {"batch_size": batch_size, "num_workers": num_workers}
         super().__init__(path=path, test_path=test_path, **(pairs | loading))
 
     def open(self) -> Examples:

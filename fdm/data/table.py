@@ -49,7 +49,7 @@ def read_table(
         if not index_column and _counts(values[body, 0], values[body, 1:].T):
             raise ask("column", "index_column")
     columns = slice(int(index_column), None)
-    for row, column in np.argwhere(words[body, columns])[:1] + [int(header), int(index_column)]:
+    for row, column in np.add(np.argwhere(words[body, columns])[:1], [header, index_column]):
         raise FdmError(
             f"line {numbers[row]} of {path} has {rows[row][column]!r} in column {column + 1}, "
             "which is not a number"

@@ -42,7 +42,7 @@ def apply_stencil(weights: Tensor, condition: Tensor) -> Tensor:
 
 def fit_stencil(target: Tensor, condition: Tensor, radius: int) -> Tensor:
     """Ridge regression of centred coefficients; generalised cross-validation picks each ridge."""
-    count, channels, *modes = target.shape
+    count, _, *modes = target.shape
     views = list(_neighbours(condition, radius))
     features = len(views) * condition.shape[1]
     rows = max(1, 2**22 // (count * features * math.prod(modes[1:])))

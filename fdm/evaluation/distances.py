@@ -11,11 +11,11 @@ PERMUTATIONS = 499
 
 def project(x: Tensor, seed: int = 0) -> Tensor:
     """(row, direction): the rows along random unit directions, the same ones for a given width."""
-    generator, total, norms = torch.Generator().manual_seed(seed), 0.0, 0.0
+    generator, total, norms = torch.Generator().manual_seed(seed), x.new_zeros(()), x.new_zeros(())
     for part in x.split(2**14, 1):
         directions = torch.randn(part.shape[1], DIRECTIONS, generator=generator).to(part)
         total, norms = total + part @ directions, norms + directions.square().sum(0)
-    return total / torch.as_tensor(norms).sqrt()
+    return total / norms.sqrt()
 
 
 def wasserstein(a: Tensor, b: Tensor) -> float:

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from fdm.errors import require
 from fdm.evaluation import ensemble_figures
 from fdm.evaluation.ensembles import Calibration
 from fdm.evaluation.report import Report, Table, with_error
-from fdm.errors import require
 from fdm.layout import Stack, squeezed
 from fdm.model.model import Model
 from fdm.posterior.operators import Operator, Points, bind

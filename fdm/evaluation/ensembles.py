@@ -45,7 +45,7 @@ class Calibration:
         """One case. `batches` yields its members, (member, channel, *grid)."""
         truth = truth.astype(float)
         total, square, absolute, pairs, below, ties = np.zeros((6, *truth.shape))
-        count, pair_count, draws, lines = 0, 0, [], []
+        count, pair_count, draws, lines = 0, 0, list[np.ndarray](), []
         held = np.empty((0, *truth.shape))
         for batch in batches:
             error = batch - truth
@@ -80,7 +80,7 @@ class Calibration:
             "variance": mean(variance, 2) * (1 + 1 / count),
             "squared_error": mean(bias**2, 2),
         }
-        # The truth's rank among exact members is uniform. Spread each rank over its share of [0, 1].
+        # The truth's rank among exact members is uniform. Spread it over its share of [0, 1].
         low, high = below[live] / (count + 1), (below + ties + 1)[live] / (count + 1)
 
         def share(edge: float) -> float:

@@ -161,10 +161,10 @@ def moments(sets: dict[str, np.ndarray], layout: Layout) -> Figure:
         3 if curves else 2.3,
     )
     for channel, row in enumerate(grid):
-        for half, (label, reduce) in zip(
-            np.split(row, 2), [("mean", np.mean), ("spread", np.std)], strict=True
+        for half, (label, method) in zip(
+            np.split(row, 2), [("mean", "mean"), ("spread", "std")], strict=True
         ):
-            maps = {name: reduce(fields[:, channel], 0) for name, fields in sets.items()}
+            maps = {name: getattr(fields[:, channel], method)(0) for name, fields in sets.items()}
             if curves:
                 for name, curve in maps.items():
                     half[0].plot(

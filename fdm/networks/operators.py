@@ -37,7 +37,7 @@ def padded(shape: Shape, padding: float, multiple: int) -> tuple[int, ...]:
 
 
 class Frame(nn.Module):
-    """Moves fields to a larger grid and back: zeros beside open axes, resampling of periodic ones."""
+    """Moves fields to a larger grid and back: open axes get zeros, periodic ones resample."""
 
     coordinates: Tensor
 

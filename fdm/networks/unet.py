@@ -11,7 +11,7 @@ from fdm.networks.layers import FiLM, LevelEmbedding, zeroed
 
 EMBEDDING = 64
 LARGE = 2048  # cells
-CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+CONVOLUTIONS: dict[int, type[nn.Module]] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
 
 class Conv(nn.Module):

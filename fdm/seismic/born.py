@@ -44,7 +44,7 @@ class Survey:
 
 
 class Born:
-    """The linear map J from a speed perturbation (depth, trace) to records (shot, receiver, time)."""
+    """The map J from a speed perturbation (depth, trace) to records (shot, receiver, time)."""
 
     def __init__(self, survey: Survey, shape: tuple[int, ...]) -> None:
         try:

@@ -135,7 +135,7 @@ class ForcedDiffusion(LightningModule):
         self.totals = torch.zeros(2, LEVELS, dtype=torch.float64, device=self.device)
 
     def validation_step(self, batch: dict) -> None:
-        """The averaged weights on fixed noise. Batches that only even out the ranks do not count."""
+        """The averaged weights on fixed noise. Batches that even out the ranks don't count."""
         if batch["number"] < VALIDATION_BATCHES:
             loss, tau = self.losses(self.model.steering, batch, [0])
             level = (LEVELS * self.model.process.level(tau)).long().clamp(max=LEVELS - 1)

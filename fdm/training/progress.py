@@ -44,7 +44,7 @@ def summary(examples: Any, model: Any) -> list[str]:
 
 
 class Progress(Callback):
-    """The summary, the progress bar and the curves. The loss leaves the device only to be logged."""
+    """The summary, the progress bar and the curves. The loss leaves the GPU only to be logged."""
 
     def __init__(self, *, bar: bool = True) -> None:
         self.show = bar
@@ -58,10 +58,10 @@ class Progress(Callback):
             desc="Training", total=trainer.max_steps, initial=step, disable=hidden, mininterval=1
         )
         self.losses: list[torch.Tensor] = []
-        self.since, self.shown = time.monotonic(), {}
+        self.since, self.shown = time.monotonic(), dict[str, float]()
 
     def on_train_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         accumulate, step = trainer.accumulate_grad_batches, trainer.global_step
         self.losses.append(outputs["loss"])  # Lightning has divided it by `accumulate`

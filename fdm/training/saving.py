@@ -64,7 +64,9 @@ class Saver(Callback):
         self.run, self.saved_step = Path(trainer.default_root_dir), trainer.global_step
         self.due = time.monotonic() + self.seconds
         # On the CPU, so that agreeing on a signal does not wait for the GPU.
-        self.group = torch.distributed.new_group(backend="gloo") if trainer.world_size > 1 else None
+        self.group: Any = (
+            torch.distributed.new_group(backend="gloo") if trainer.world_size > 1 else None
+        )
         self.handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
 
     def _note(self, number: int, frame: object) -> None:
