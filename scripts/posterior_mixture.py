@@ -128,7 +128,7 @@ METHODS: dict[str, tuple[Callable, tuple[float, ...]]] = {
     "fdm, chains": (partial(Problem.fdm, method="chains"), (0,)),
     "tilted Langevin": (partial(Problem.langevin, fraction=0.9), (0.05, 0.2, 0.8)),
     "Langevin": (partial(Problem.langevin, fraction=1e-4), (0.05, 0.2, 0.8)),
-    "DPS": (Problem.dps, (0.03, 0.1, 0.3, 1, 3)),
+    "DPS": (Problem.dps, (0.01, 0.03, 0.1, 0.3, 1)),
     "MMPS": (Problem.mmps, (1, 4)),
 }
 

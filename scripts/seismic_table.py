@@ -25,6 +25,14 @@ def show(name: str, calibration: Calibration, columns: tuple[str, ...]) -> None:
     print("|", " | ".join([name, *(with_error(scores, key) for key in columns)]), "|", flush=True)
 
 
+def as_if_128(calibration: Calibration) -> None:
+    """Take out of the mean's error what a smaller ensemble's Monte Carlo noise adds to it."""
+    rows, count = calibration.rows, calibration.members
+    excess = np.divide(rows["variance"], rows["squared_error"]) * (1 - count / 128) / (count + 1)
+    for name in "relative_error", "mean_absolute_error":
+        rows[name] = list(rows[name] * np.sqrt(1 - excess))
+
+
 def main(
     pairs: Path,
     runs: tuple[Path, ...] = (),
@@ -65,6 +73,7 @@ def main(
         found = calibrate(
             fdm.load(run), test.fields, test.conditions, chosen, members, bf16=bf16, **options
         )
+        as_if_128(found)
         show(run.name, found, ENSEMBLE)
 
 

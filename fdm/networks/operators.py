@@ -1,6 +1,7 @@
 """The papers' neural operators, on neuraloperator's SpectralConv."""
 
 import math
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -18,7 +19,8 @@ class Spectral(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, modes: int, grid: Sequence[int]) -> None:
         super().__init__()
-        from neuralop.layers.spectral_convolution import SpectralConv  # slow, and imports wandb
+        with warnings.catch_warnings():  # the import is slow, and changes the warning filters
+            from neuralop.layers.spectral_convolution import SpectralConv
 
         kept = [min(2 * modes, size) for size in grid]  # it counts both signs together
         self.conv = SpectralConv(inputs, outputs, kept, factorization=None)
