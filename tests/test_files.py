@@ -114,6 +114,7 @@ def truncated(save):
         ("x.npy", lambda p: np.save(p, WHOLE[:1]), "1 example"),
         ("x.npy", lambda p: np.save(p, np.ones((9, 3, 16, 16))), "--data.channel_axis"),
         ("x.npz", lambda p: np.savez(p, a=WHOLE, b=WHOLE), "from: a, b"),
+        ("x.csv", lambda p: np.savetxt(p, [*CURVES, CURVES.sum(0)], delimiter=","), "last row"),
         ("x.csv", lambda p: p.write_text("1.5,7,3\n4,2\n9,1,5\n2,8,1\n"), "line 2"),
     ],
 )

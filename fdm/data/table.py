@@ -54,9 +54,16 @@ def read_table(
             f"line {numbers[row]} of {path} has {rows[row][column]!r} in column {column + 1}, "
             "which is not a number"
         )
+    kept = values[body, columns]
+    for name, lines, summaries in ("row", kept, (np.sum, np.mean)), ("column", kept.T, (np.sum,)):
+        for summary in summaries if min(kept.shape) > 3 and np.ptp(lines[-1]) > 0 else ():
+            require(
+                not np.allclose(summary(lines[:-1], 0), lines[-1], rtol=1e-3, atol=0),
+                f"the last {name} of {path} is the {summary.__name__} of the others; remove it",
+            )
     labels = values[0, columns]
     coordinates = labels.tolist() if header and _monotone(labels) else None
-    return values[body, columns], Axis(size=len(labels), coordinates=coordinates)
+    return kept, Axis(size=len(labels), coordinates=coordinates)
 
 
 def _rows(path: Path, text: str) -> tuple[list[int], list[list[str]]]:
