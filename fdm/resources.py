@@ -6,6 +6,7 @@ import signal
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -40,9 +41,21 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
+@cache
+def memory_limit() -> int:
+    """The machine's memory, or the lower limit that a scheduler or a container sets by cgroup."""
+    limits, own = [psutil.virtual_memory().total], Path("/proc/self/cgroup")
+    for line in own.read_text().splitlines() if own.exists() else []:
+        group = Path("/sys/fs/cgroup" + line.rpartition(":")[2])
+        files = [folder / "memory.max" for folder in (group, *group.parents)]
+        values = [file.read_text().strip() for file in files if file.is_file()]
+        limits += [int(value) for value in values if value.isdigit()]
+    return min(limits)
+
+
 def require_memory(size: float, what: str, remedy: str) -> None:
     """Refuse a request of `size` bytes that this machine cannot hold."""
-    total = psutil.virtual_memory().total
+    total = memory_limit()
     require(
         size < total,
         f"{what} needs about {size / 1e9:,.0f} GB of memory and this machine has "

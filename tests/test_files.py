@@ -194,3 +194,11 @@ def test_a_failed_write_leaves_the_old_file(suffix, tmp_path):
         write(path, failing(), (9,), (14,), layout)
     np.testing.assert_allclose(read(path), CURVES / 7, rtol=1e-14)
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_large_offset_is_no_mean_row_and_blank_cells_can_be_gaps(tmp_path):
+    np.savetxt(tmp_path / "x.csv", 101325 + CURVES / 10, delimiter=",")
+    np.testing.assert_allclose(read(tmp_path / "x.csv"), 101325 + CURVES / 10)
+    (tmp_path / "y.csv").write_text("1.5,-2,,\n0.5,7,,\n,,,\n")
+    expected = [[1.5, -2, np.nan, np.nan], [0.5, 7, np.nan, np.nan], [np.nan] * 4]
+    np.testing.assert_array_equal(read(tmp_path / "y.csv", gaps=True), expected)

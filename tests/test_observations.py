@@ -134,3 +134,13 @@ def test_bad_observations(run, tmp_path, refused, values, options, message):
         "sample", run, "--observed", tmp_path / "y.npy", *options, "--out", tmp_path / "x.npy"
     )
     assert not (tmp_path / "x.npy").exists()
+
+
+@pytest.mark.parametrize("sigma", [0.01, 1e-4])
+def test_few_steps_and_precise_values_stay_stable(run, sigma):
+    model = fdm.load(run)
+    observed = model.sample(seed=9)[0] + sigma * np.random.default_rng(0).standard_normal((13, 18))
+    observed[7:] = np.nan
+    ensemble = model.stream(4, observed=observed, noise=sigma, steps=8)
+    ensemble.gather()
+    assert 0.8 < ensemble.observation.misfit < 1.25

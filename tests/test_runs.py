@@ -301,3 +301,25 @@ def test_a_run_samples_without_its_data_and_names_a_newer_format(fields_file, tm
     checkpoint["fdm"]["format"] += 1
     torch.save(checkpoint, tmp_path / "newer.ckpt")
     assert "upgrade fdm" in refused("sample", tmp_path / "newer.ckpt", "--out=x.npy")
+
+
+def test_a_trained_model_without_step_checkpoints_is_not_overwritten(
+    fields_file, tmp_path, refused
+):
+    fit(tmp_path, fields_file)
+    for path in step_paths(tmp_path):
+        path.unlink()
+    assert "no step checkpoint" in refused(*fit_arguments(tmp_path, fields_file, steps=50))
+
+
+def test_validation_stays_comparable_when_the_batch_size_changes(fields_file, tmp_path):
+    frozen = ["--model.learning_rate=1e-12", "--trainer.val_check_interval=2"]
+    fit(tmp_path, fields_file, *frozen, steps=2)
+    fit(tmp_path, fields_file, *frozen, "--data.batch_size=3", steps=4)
+    assert len({row["val/loss"] for row in table(tmp_path)}) == 1
+
+
+def test_a_preview_that_diverges_does_not_stop_training(fields_file, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("fdm.sampling.sampler.integrate", lambda process, steering, z, *_: z / 0)
+    fit(tmp_path, fields_file, "--preview.num=2", "--preview.every=2")
+    assert "No preview at step 2" in capsys.readouterr().err and step_path(tmp_path, 4).exists()

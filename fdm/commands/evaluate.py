@@ -104,6 +104,7 @@ def evaluate(
         trust: Modules outside fdm that the run may import its network or data class from.
     """
     require(cases >= 2 and (num is None or num >= 2), "--num and --cases must be at least 2")
+    require(seed >= 0, f"seed is {seed}; it cannot be negative")
     trusted, checkpoint = [trust] if isinstance(trust, str) else trust or [], open_run(run)
     model = restore(checkpoint, trusted)
     labels: dict[str, Any] = {"header": header, "index_column": index_column}
@@ -131,7 +132,10 @@ def evaluate(
     }
     if noise is not None:
         options["noise"] = read_values(noise, **labels)[...] if isinstance(noise, Path) else noise
-        options |= {"operator": forward, "mask": read_values(mask, **labels)[...] if mask else 1}
+        options |= {
+            "operator": forward,
+            "mask": read_values(mask, gaps=True, **labels)[...] if mask else 1,
+        }
     if noise is not None or model.condition_layout:
         chosen = spread_out(len(held_out), cases)
         found = calibrate(

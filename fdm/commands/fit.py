@@ -88,7 +88,7 @@ class Command(LightningCLI):
             )
         bar = Progress(bar=options.enable_progress_bar is not False)
         return super().instantiate_trainer(
-            callbacks=[parts.preview, bar, parts.saving, *_listed(options.callbacks)],
+            callbacks=[bar, parts.saving, parts.preview, *_listed(options.callbacks)],
             plugins=[Handover(), *_listed(options.plugins)],
             val_check_interval=options.val_check_interval * options.accumulate_grad_batches,
             enable_progress_bar=False,
@@ -155,7 +155,7 @@ def main(arguments: list[str]) -> None:
     config, recipe = yaml.safe_load(text), resume.recipe(module, data)
     source = data_source(command, config)
     module.sampler = command.config_init.sampler
-    module.provenance = {"recipe": recipe, "data": source, "steps": trainer.max_steps}
+    module.provenance = {"recipe": recipe, "data": source}
     with only_writer(run) if first else nullcontext():
         path, step = None, 0
         if found := resume.find(run, recipe):

@@ -99,7 +99,7 @@ def sample(
     elif condition:
         options["condition"] = condition  # which the model refuses
     if observed:
-        options["observed"] = read_values(observed, key, **labels)[...]
+        options["observed"] = read_values(observed, key, gaps=True, **labels)[...]
     ensemble = model.stream(
         num,
         grid=grid,

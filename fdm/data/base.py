@@ -93,6 +93,7 @@ class FieldData(LightningDataModule):
         require(num_workers >= 0, f"data.num_workers is {num_workers}; it cannot be negative")
         self.batch_size, self.num_workers = batch_size, num_workers
         self.seed, self.first_step = torch.initial_seed(), 0
+        self.validation_batch = batch_size  # a run keeps its first, so that losses stay comparable
 
     def open(self) -> Examples:
         raise NotImplementedError
@@ -106,10 +107,11 @@ class FieldData(LightningDataModule):
         return {}
 
     def state_dict(self) -> dict:
-        return {"step": self.trainer.global_step if self.trainer else 0}
+        step = self.trainer.global_step if self.trainer else 0
+        return {"step": step, "validation_batch": self.validation_batch}
 
     def load_state_dict(self, state_dict: dict) -> None:
-        self.first_step = state_dict["step"]
+        self.first_step, self.validation_batch = state_dict["step"], state_dict["validation_batch"]
 
     def train_dataloader(self) -> DataLoader:
         assert self.trainer
@@ -126,7 +128,7 @@ class FieldData(LightningDataModule):
         numbers = range(
             self.trainer.global_rank, ranks * math.ceil(VALIDATION_BATCHES / ranks), ranks
         )
-        return self._loader(split, list(Order(len(split), self.batch_size, 0, numbers)), 0)
+        return self._loader(split, list(Order(len(split), self.validation_batch, 0, numbers)), 0)
 
     def _loader(self, split: Split, order: Iterable, workers: int) -> DataLoader:
         return DataLoader(

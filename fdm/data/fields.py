@@ -237,7 +237,14 @@ class Fields(FieldData):
         for name in "condition_key", "channel_axis", "periodic", "test_path":
             require(not getattr(self, name), f"--data.{name} does not work with --data.patch")
         require(max(patch) <= MAX_AXIS, f"a patch can have at most {MAX_AXIS} cells on an axis")
-        sections = open_sections(str(self.path), self.key, patch, "--data.")
+        sections = open_sections(
+            str(self.path),
+            self.key,
+            patch,
+            "--data.",
+            header=self.header,
+            index_column=self.index_column,
+        )
         train, validation, test = split_patches(sections, patch)
         arrays = list({id(section.array): section.array for section in sections}.values())
         name = arrays[0].name if len(arrays) == 1 else ""

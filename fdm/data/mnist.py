@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import struct
+import tempfile
 import urllib.request
 from pathlib import Path
 from typing import Any
@@ -52,10 +53,22 @@ def signed_distance(digit: np.ndarray) -> np.ndarray:
     return (distance / SIZE).astype(np.float32)
 
 
+def _cache() -> Path:
+    folder = user_cache_path("fdm")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise FdmError(
+            f"cannot write to the cache {folder} ({error.strerror}); set XDG_CACHE_HOME"
+        ) from error
+    return folder
+
+
 def cached_distances(digits: np.ndarray) -> np.ndarray:
     """(digit, 1, 32, 32), computed by the first process that needs it."""
     name = f"mnist-sdf-{hashlib.sha256(digits.data).hexdigest()[:16]}.npy"
-    path = user_cache_path("fdm", ensure_exists=True) / name
+    path = _cache() / name
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             fields = np.stack([*map(signed_distance, tqdm(digits, "Distance fields", leave=False))])
@@ -109,7 +122,7 @@ class MnistSdf(FieldData):
         )
 
     def find(self, name: str) -> Path:
-        cache = user_cache_path("fdm", ensure_exists=True)
+        cache = _cache()
         spellings = [name, name + ".gz", name.replace("-idx", ".idx")]
         folders = [self.root, self.root / "MNIST" / "raw"] if self.root else []
         with FileLock(cache / "mnist.lock"):

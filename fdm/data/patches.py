@@ -4,6 +4,7 @@ import glob
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -71,7 +72,9 @@ class Patches:
         return axes
 
 
-def open_sections(path: str, keys: Keys, patch: list[int], option: str) -> list[Section]:
+def open_sections(
+    path: str, keys: Keys, patch: list[int], option: str, **labels: Any
+) -> list[Section]:
     """The sections in the files that `path` matches. Axes before the patch's count sections."""
     require(
         1 <= len(patch) <= 3 and min(patch) >= 2,
@@ -79,7 +82,7 @@ def open_sections(path: str, keys: Keys, patch: list[int], option: str) -> list[
     )
     sections = []
     for file in [path] if Path(path).exists() else sorted(glob.glob(path)) or [path]:
-        arrays = open_arrays(file, keys, option=option)
+        arrays = open_arrays(file, keys, option=option, **labels)
         if len(patch) == 3 and Path(file).suffix.lower() in SEGY:
             require(
                 len({array.shape for array in arrays}) == 1,

@@ -117,6 +117,7 @@ def open_arrays(
     *,
     header: bool | None = None,
     index_column: bool | None = None,
+    gaps: bool = False,
     preferred: Sequence[str] = (),
     option: str = "--data.",
 ) -> list[Array]:
@@ -147,7 +148,9 @@ def open_arrays(
         if suffix in SEGY:
             return _segy(path)
         if suffix in TABLE:
-            values, axis = read_table(path, header, index_column, option.removesuffix("condition_"))
+            values, axis = read_table(
+                path, header, index_column, option.removesuffix("condition_"), gaps
+            )
             return [Array(values, path, axes=[Axis(size=len(values)), axis])]
     known = ", ".join((".npy", ".npz", *HDF5, *NETCDF, *TABLE, *SEGY))
     raise FdmError(f"cannot tell the format of {path}; its name must end in one of {known}")

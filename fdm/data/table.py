@@ -14,13 +14,16 @@ MISSING = ["", "na", "n/a", "nan", "null", "#n/a"]
 
 
 def read_table(
-    path: Path, header: bool | None, index_column: bool | None, option: str
+    path: Path, header: bool | None, index_column: bool | None, option: str, gaps: bool
 ) -> tuple[np.ndarray, Axis]:
-    """The values, and the axis that a numeric header labels. None leaves a choice to the file."""
+    """The values, and the axis that a numeric header labels. None leaves a choice to the file.
+
+    With `gaps`, rows and last columns of empty cells are missing values and not padding.
+    """
     # Labels are not kept, so a letter in another encoding does no harm.
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     require("\0" not in text, f"{path} is not UTF-8 text; save it as CSV in UTF-8")
-    numbers, rows = _rows(path, text)
+    numbers, rows = _rows(path, text, gaps)
     cells = pd.Series([cell for row in rows for cell in row]).str.strip()
     shape = len(rows), len(rows[0])
     values = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").to_numpy(float)
@@ -58,7 +61,7 @@ def read_table(
     for name, lines, summaries in ("row", kept, (np.sum, np.mean)), ("column", kept.T, (np.sum,)):
         for summary in summaries if min(kept.shape) > 3 and np.ptp(lines[-1]) > 0 else ():
             require(
-                not np.allclose(summary(lines[:-1], 0), lines[-1], rtol=1e-3, atol=0),
+                not np.all(abs(summary(lines[:-1], 0) - lines[-1]) < 0.01 * lines[:-1].std(0)),
                 f"the last {name} of {path} is the {summary.__name__} of the others; remove it",
             )
     labels = values[0, columns]
@@ -66,12 +69,12 @@ def read_table(
     return kept, Axis(size=len(labels), coordinates=coordinates)
 
 
-def _rows(path: Path, text: str) -> tuple[list[int], list[list[str]]]:
+def _rows(path: Path, text: str, gaps: bool) -> tuple[list[int], list[list[str]]]:
     """Line numbers and cells of the table, without titles, comments and blank lines."""
     lines = {
         number: line.strip(" ")
         for number, line in enumerate(text.split("\n"), start=1)
-        if line.strip(SEPARATORS + '"') and not line.startswith(("# ", "#\t"))
+        if line.strip(" " if gaps else SEPARATORS + '"') and not line.startswith(("# ", "#\t"))
     }
     require(lines, f"{path} holds no values")
     sniffer = csv.Sniffer()
@@ -94,7 +97,7 @@ def _rows(path: Path, text: str) -> tuple[list[int], list[list[str]]]:
 
     while len(table) > 1 and is_title(table[0][1]):
         table.pop(0)
-    if width > 1 and all(row[-1] == "" for _, row in table[1:] or table):  # trailing separators
+    if not gaps and width > 1 and all(row[-1] == "" for _, row in table[1:] or table):
         table = [(number, row[:-1] if row[-1] == "" else row) for number, row in table]
         width -= 1
     first = table[0][1]

@@ -12,7 +12,7 @@ from fdm.evaluation.ensembles import Calibration
 from fdm.evaluation.report import Report, Table, with_error
 from fdm.layout import Stack, squeezed
 from fdm.model.model import Model
-from fdm.posterior.operators import Operator, Points, bind
+from fdm.posterior.operators import Operator, Points, bind, require_linear
 
 ROWS = {
     "relative_error": ("relative error of the mean", ""),
@@ -36,7 +36,9 @@ def simulate_measurement(
 ) -> np.ndarray:
     """Noisy values of one (channel, *grid) field. `mask` has NaN or 0 where nothing is seen."""
     forward = bind(operator, model.layout, model.layout.grid)
-    values = forward(torch.tensor(field[None]).double())[0].detach().numpy()
+    x = torch.tensor(field).to(model.device, torch.float64)
+    require_linear(forward, x, model.space.scale)
+    values = forward(x[None])[0].detach().cpu().numpy()
     for name, array in ("noise", noise), ("mask", mask):
         require(
             np.size(array) == 1 or squeezed(np.shape(array)) == squeezed(values.shape),

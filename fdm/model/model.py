@@ -98,6 +98,10 @@ class Model(Prior):
             "lower --grid or --batch_size",
         )
         if observed is not None:
+            require(
+                not {"integrator", "spacing"} & set(sampler),
+                "a posterior has its own integrator and spacing; leave those options out",
+            )
             sampler = {"steps": POSTERIOR_STEPS, **sampler}
         settings = replace(self.sampler, **sampler)
         conditions, stacked = self._conditions(condition)
@@ -120,7 +124,7 @@ class Model(Prior):
             require(not stacked, "with --observed, give one condition and not a stack")
             given = conditions(np.zeros(1, int))
             observation = Observation(
-                self, observed, noise, operator, sizes, given, settings, method
+                self, observed, noise, operator, sizes, given, settings, method, batch
             )
             batch = observation.group_size or batch
         batches = self._run(job, math.prod(leading), batch, devices)
@@ -168,6 +172,7 @@ class Model(Prior):
         if self.device.type == "cuda" and devices > 1:
             count = torch.cuda.device_count()
             require(devices <= count, f"devices is {devices}, and this machine has {count} GPUs")
+            torch.linalg.cholesky(torch.eye(1, device=self.device))  # load it before the threads do
             models = [copy.deepcopy(self).to(f"cuda:{index}") for index in range(devices)]
 
         def run(model: Model, start: int) -> np.ndarray:

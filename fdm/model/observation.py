@@ -37,6 +37,7 @@ class Observation:
     conditions: Tensor | None
     sampler: Sampler
     method: str
+    batch_size: int
     misfits: list[float] = field(default_factory=list)
     _posteriors: dict[torch.device, Posterior] = field(default_factory=dict)
 
@@ -110,9 +111,10 @@ class Observation:
                 signal.square().mean(0).max().sqrt() * SMALLEST_NOISE < 1,
                 f"the noise must be at least {SMALLEST_NOISE:g} of the measured signal's spread",
             )
+            whole = model.steering.bind(given.context, bf16=self.sampler.bf16)
             self._posteriors[model.device] = Posterior(
                 model.process,
-                model.steering.bind(given.context, bf16=self.sampler.bf16),
+                lambda z, tau: torch.cat([whole(part, tau) for part in z.split(self.batch_size)]),
                 model.start,
                 model.statistics["factors"],
                 Measurement(forward, root.numel(), values),
@@ -149,12 +151,18 @@ class Observation:
         solve = measurement.solver(tilt.extend(tilt.rest, 1), tilt.extend(tilt.factors))
         energies = (residuals * solve(residuals)).sum(1)
         ratio = float(energies[0] / energies[1:].max())
-        if ratio < IMPLAUSIBLE and np.mean(self.misfits or [0]) < 2.25 + 12 / len(own):
-            return None
-        return (
-            f"the observation is implausible under the prior: its squared distance is {ratio:.3g} "
-            f"times the largest among {len(keys)} simulated ones; check its units and --noise"
-        )
+        if ratio > IMPLAUSIBLE:
+            return (
+                f"the observation is implausible under the prior: its squared distance is "
+                f"{ratio:.3g} times the largest among {len(keys)} simulated ones; check its units "
+                "and --noise"
+            )
+        if np.mean(self.misfits or [0]) > 2.25 + 12 / len(own):
+            return (
+                f"the members miss the values by {self.misfit:.3g} times the noise; either the "
+                "values are implausible at this noise level, or it takes more --steps"
+            )
+        return None
 
 
 def unflatten(model: Prior, x: Tensor) -> Tensor:

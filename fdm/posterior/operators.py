@@ -119,7 +119,10 @@ class Matrix:
 
 
 Operator = Blur | Downsample | Points | Matrix | Map
-"""A function gets one float64 tensor in the training file's units and axis order."""
+"""A function gets one float64 tensor in the training file's units and axis order.
+
+It may be on any of the model's devices, so move constants with `.to(field)`.
+"""
 
 
 def bind(operator: Operator | None, layout: Layout, grid: Sequence[int]) -> Map:

@@ -43,6 +43,7 @@ def stages(tilt: Tilt, clocks: Sequence[float]) -> list[Stage]:
         covariance = tilt.measurement.covariance(*ahead.parts)
         reach = spread * ahead.u / ahead.sig**2 * ahead.gain(ahead.back(rows))
         inverses = covariance.inverse(), (covariance + reach @ reach.T).inverse()
+        del ahead.parts, ahead.shared  # 64 fields for each step, which no particle needs
         found.append(Stage(tau, ahead, spread, torch.linalg.cholesky(covariance), reach, *inverses))
     return found
 

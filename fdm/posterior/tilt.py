@@ -17,8 +17,10 @@ from torch import Tensor
 from fdm.diffusion.process import FORGOTTEN, Process, Steering
 from fdm.posterior.measurement import Measurement
 from fdm.posterior.operators import Map
-from fdm.sampling.integrators import integrate, power_grid, roots
+from fdm.sampling.integrators import POWER, integrate, power_grid, roots
 from fdm.sampling.noise import Noise
+
+MAX_RATIO = 1.8  # between successive clocks; measured directions are stiff, and blow up beyond it
 
 
 class Tilt:
@@ -61,11 +63,12 @@ class Tilt:
         return math.exp(brentq(margin, math.log(cap) - high - 1, math.log(cap), xtol=1e-6))
 
     def clocks(self, steps: int) -> tuple[list[float], list[float]]:
-        """`steps` evaluations, shared between reaching the tilt's clock and the transport."""
+        """Steps to the tilt's clock and from there on: `steps` in all, or more for stability."""
         process, end = self.process, min(self.process.tau_min, self.tau)
         first, middle, last = roots(process, process.tau_max, self.tau, end)
         after = min(round((steps - 1) * (middle - last) / (first - last)), max(0, steps - 2))
-        before = power_grid(process, process.tau_max, self.tau, max(1, steps - 1 - after))
+        stable = math.ceil((first / middle - 1) / (MAX_RATIO ** (1 / POWER) - 1))
+        before = power_grid(process, process.tau_max, self.tau, max(stable, steps - 1 - after))
         return before, power_grid(process, self.tau, end, after)
 
     def draw_tail(self, band: Tensor, noise: Noise) -> Tensor:

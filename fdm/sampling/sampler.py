@@ -55,11 +55,13 @@ class Sampler:
             return uniform_grid(process, self.steps)
         return [*power_grid(process, process.tau_max, process.tau_min, self.steps - 1), 0.0]
 
-    def langevin_steps(self, process: Process) -> int:
+    def langevin_steps(self, process: Process, fitted: GaussianMixture | None) -> int:
+        """They only add error if the noise hides all that the start leaves out."""
         if self.langevin is not None:
             return self.langevin
-        signal = process.scales(process.tau_max)[0] * (process.variance + process.mean**2).sqrt()
-        return LANGEVIN_STEPS if signal.max() > REMEMBERED else 0
+        unknown = fitted.variances.amax(0) if fitted else process.variance + process.mean**2
+        u = process.scales(process.tau_max)[0]
+        return LANGEVIN_STEPS if (u * unknown.to(u).sqrt()).max() > REMEMBERED else 0
 
 
 def langevin_step(process: Process, tau: float) -> float:
@@ -94,9 +96,12 @@ def start(
 ) -> Tensor:
     """A draw from the data noised to the end of the clock."""
     z = noise.normal(process.c.shape)
-    if fitted is not None and sampler.start == "fitted":
+    fitted = fitted if sampler.start == "fitted" else None
+    if fitted:
         z = fitted.noised(process, process.tau_max).draw(noise.uniform(), z)
-    return langevin(process, steering, z, process.tau_max, sampler.langevin_steps(process), noise)
+    return langevin(
+        process, steering, z, process.tau_max, sampler.langevin_steps(process, fitted), noise
+    )
 
 
 def require_finite(z: Tensor) -> Tensor:

@@ -9,17 +9,19 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
-from fdm.data.base import VALIDATION_BATCHES, Examples
+from fdm.data.base import VALIDATION_BATCHES, FieldData
 from fdm.diffusion.steering import LearnedSteering
 from fdm.errors import require
 from fdm.model.checkpoint import FORMAT
 from fdm.model.model import Model
 from fdm.model.settings import Settings
 from fdm.model.statistics import fit_statistics
+from fdm.resources import require_memory
 from fdm.sampling.sampler import Sampler
 from fdm.training.optimizer import Muon
 from fdm.training.ranks import on_first_rank
 
+BYTES_PER_VALUE = 100  # a lower bound, for any network
 LEVELS = 8  # bins of the loss by noise level
 DECAY = 0.6  # the share of the run over which the learning rate falls to zero
 
@@ -71,8 +73,11 @@ class ForcedDiffusion(LightningModule):
         self.provenance: dict = {}
 
     def setup(self, stage: str) -> None:
-        examples: Examples = self.trainer.datamodule.examples  # type: ignore[attr-defined]
+        data: FieldData = self.trainer.datamodule  # type: ignore[attr-defined]
+        examples = data.examples
         train, layout = examples.train, examples.layout
+        least = BYTES_PER_VALUE * data.batch_size * layout.size
+        require_memory(least, f"a batch of {data.batch_size:,}", "lower --data.batch_size")
         statistics = self.statistics or on_first_rank(
             self.trainer,
             lambda: fit_statistics(

@@ -1,5 +1,6 @@
 """The sampling callback: pictures and scores as training goes."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,12 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
-from fdm.errors import require
+from fdm.errors import FdmError, require
 from fdm.evaluation import figures
 from fdm.evaluation.distances import sliced_wasserstein
 from fdm.layout import spread_out
 from fdm.model.model import Model
-from fdm.training.progress import log
+from fdm.training.progress import flush, log
 from fdm.training.ranks import on_first_rank
 
 PREVIEWS = 4
@@ -49,7 +50,8 @@ class SampleScores(Metric):
         scores = {"sliced_wasserstein": sliced_wasserstein(drawn.flatten(1), real.flatten(1))}
         if self.paired:
             scores["error_of_a_draw"] = float((drawn - real).norm() / real.norm())
-        scores |= self.data.scores(self.fields.cpu().numpy())
+        if self.fields.isfinite().all():
+            scores |= self.data.scores(self.fields.cpu().numpy())
         return {name: torch.tensor(value) for name, value in scores.items()}
 
 
@@ -97,12 +99,21 @@ class Preview(Callback):
         batch = model.batch_size(layout.grid)
         for numbers in (mine[start : start + batch] for start in range(0, len(mine), batch)):
             conditions = torch.from_numpy(held_out.conditions[cases[numbers]]) if paired else None
-            fields = model.draw([(0, 0, n) for n in numbers], sampler, layout.grid, conditions)
+            try:
+                fields = model.draw([(0, 0, n) for n in numbers], sampler, layout.grid, conditions)
+            except FdmError:  # a young network can diverge; the other ranks still wait for this one
+                shape = len(numbers), layout.channels, *layout.grid
+                fields = torch.full(shape, torch.nan, dtype=torch.float64, device=model.device)
             metric.update(torch.tensor(numbers, device=model.device), fields)
         log(trainer, {f"sample/{name}": float(value) for name, value in metric.compute().items()})
         samples, real = metric.fields.cpu().numpy(), metric.real.numpy()
 
+        flush(trainer)
+
         def publish() -> None:
+            if not np.isfinite(samples).all():
+                print(f"No preview at step {self.last}: the samples diverged", file=sys.stderr)
+                return
             folder = Path(trainer.default_root_dir) / "previews"
             spectra = figures.spectra({"data": real, "fdm": samples}, layout)
             for name, figure in ("samples", figures.sheet(samples, layout)), ("spectra", spectra):

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 def on_first_rank(trainer: Trainer, work: Callable[[], Result]) -> Result:
-    """Every rank gets the result, or raises the error, so none is left waiting."""
+    """Every rank gets the result, or raises its FdmError."""
     result: Result | FdmError | None = None
     if trainer.is_global_zero:
         try:

@@ -47,7 +47,7 @@ def find(run: Path, wanted: dict) -> tuple[Path, dict] | None:
             f"{run} holds another run: {changes}. Choose another --trainer.default_root_dir",
         )
         require(
-            found or earlier["fdm"]["steps"] > earlier["global_step"],
+            found,
             f"{run} holds a trained model but no step checkpoint to resume from; choose another "
             "--trainer.default_root_dir",
         )

@@ -62,7 +62,7 @@ class Saver(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.run, self.saved_step = Path(trainer.default_root_dir), trainer.global_step
-        self.due = time.monotonic() + self.seconds
+        self.due = time.monotonic() + self.seconds * bool(self.saved_step)  # or at step 1
         # On the CPU, so that agreeing on a signal does not wait for the GPU.
         self.group: Any = (
             torch.distributed.new_group(backend="gloo") if trainer.world_size > 1 else None
