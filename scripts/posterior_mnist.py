@@ -20,6 +20,7 @@ from fdm.evaluation.report import with_error
 from fdm.layout import spread_out
 from fdm.model.model import Model
 from fdm.sampling.noise import Noise
+from fdm.sampling.sampler import Sampler
 
 NOISE = 0.01  # a third of a cell; the fields' standard deviation is 0.128
 TASKS = {
@@ -46,7 +47,8 @@ def run_dps(
         seen = model.stream(
             1, observed=values, noise=NOISE, operator=task["operator"], steps=steps
         ).observation
-        measurement = seen.posterior(model).tilt.measurement
+        posterior = seen.posterior(model)
+        measurement, taken = posterior.tilt.measurement, len(posterior.before + posterior.after) - 1
 
         def residual(z: torch.Tensor, m=measurement) -> torch.Tensor:
             return m.values - m(z.flatten(1).double())
@@ -54,7 +56,7 @@ def run_dps(
         weight = setting[0] / measurement.largest_eigenvalue(torch.ones(())) ** 0.5
         noise, clocks = (
             Noise([[number]], rows=members, device=model.device),
-            seen.sampler.clocks(model.process),
+            Sampler(steps=taken).clocks(model.process),
         )
         z = dps(model.process, model.steering.bind(), residual, clocks, noise, weight, setting[1])
         z = z.nan_to_num(1e3).clamp(-1e3, 1e3)

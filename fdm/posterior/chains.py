@@ -11,7 +11,6 @@ from fdm.sampling.noise import Noise
 from fdm.sampling.sampler import langevin
 
 TAPER = 0.02  # a mode with less than this share of signal keeps the Gaussian fit's covariance
-SWEEPS = 1
 
 
 def guided(tilt: Tilt, steering: Steering) -> Steering:
@@ -33,21 +32,18 @@ def guided(tilt: Tilt, steering: Steering) -> Steering:
         residual = ahead.residual(z, denoised)
         signal = u**2 * variance / (u**2 * variance + sig**2)
         trust = signal / (signal + TAPER)
-        total = torch.zeros_like(denoised)
-        for sweep in range(SWEEPS):
-            v = ahead.solve(residual)
-            g = ahead.back(v)
-            y = ahead.pull * g
-            # Tweedie: the covariance is sig^2 / u times the denoiser's Jacobian.
-            own = torch.autograd.grad(denoised, z, y, retain_graph=sweep < SWEEPS - 1)[0].flatten(1)
-            change = trust * (sig**2 / u * own - ahead.spread(y))
-            fitted, extra = (v * residual).sum(1, True), (y * change).sum(1, True)
-            # A line search, held back where the network's Jacobian is no covariance.
-            length = (fitted / (fitted + extra).clamp(min=fitted / 4)).nan_to_num(0)
-            total += length * (ahead.gain(g) + change)
-            moved = residual + tilt.measurement(tilt.extend(ahead.pull * change))
-            residual = residual - length * moved
-        total += ahead.gain(ahead.back(ahead.solve(residual)))
+        v = ahead.solve(residual)
+        g = ahead.back(v)
+        y = ahead.pull * g
+        # Tweedie: the covariance is sig^2 / u times the denoiser's Jacobian.
+        own = torch.autograd.grad(denoised, z, y)[0].flatten(1)
+        change = trust * (sig**2 / u * own - ahead.spread(y))
+        fitted, extra = (v * residual).sum(1, True), (y * change).sum(1, True)
+        # A line search, held back where the network's Jacobian is no covariance.
+        length = (fitted / (fitted + extra).clamp(min=fitted / 4)).nan_to_num(0)
+        moved = residual + tilt.measurement(tilt.extend(ahead.pull * change))
+        rest = ahead.back(ahead.solve(residual - length * moved))
+        total = length * change + ahead.gain(length * g + rest)
         return prior.detach() + (total / sig).view_as(z).to(z)
 
     return force
