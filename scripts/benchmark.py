@@ -145,9 +145,9 @@ def time_steps(config: str, steps: int, *options: str) -> tuple[float, object, o
     return float(np.median(np.diff(watch.times)[steps // 4 :])), module, parts.datamodule
 
 
-def speed(config: str = "configs/demo.yaml", root: Path | None = None) -> None:
+def speed(recipe: str = "configs/demo.yaml", root: Path | None = None) -> None:
     """The trainer against a bare loop, a fine grid against a coarse one, and --help."""
-    step, module, data = time_steps(config, 200, *[f"--data.root={root}"] * bool(root))
+    step, module, data = time_steps(recipe, 200, *[f"--data.root={root}"] * bool(root))
     network, optimizer = module.steering.network, module.configure_optimizers()
     x = torch.randn(data.batch_size, 4, *module.steering.grid, device=module.device)
     level = torch.rand(len(x), device=module.device)
@@ -163,7 +163,10 @@ def speed(config: str = "configs/demo.yaml", root: Path | None = None) -> None:
     with FlopCounterMode(display=False) as counter:
         bare()
     print(f"Step: {1e3 * step:.1f} ms, bare loop {1e3 * loop:.1f} ms, ratio {step / loop:.2f}")
-    print(f"Arithmetic: {counter.get_total_flops() / step / 1e12:.3f} TFLOP/s")
+    size, precision = 8192 if GPU else 1024, torch.bfloat16 if module.bf16 else torch.float32
+    square = torch.randn(size, size, device=module.device, dtype=precision)
+    rate, peak = counter.get_total_flops() / step, 2 * size**3 / seconds(lambda: square @ square)
+    print(f"Arithmetic: {rate / 1e12:.3f} TFLOP/s, {rate / peak:.0%} of a large matrix product's")
     coarse, fine = (seconds(lambda n=n: module.model.sample(64, grid=(n, n))) for n in (64, 256))
     print(f"64 samples: {coarse:.2f} s at 64, {fine:.2f} s at 256, ratio {fine / coarse:.2f}")
     print(f"fdm --help: {min(command('--help')[0] for _ in range(3)):.2f} s")

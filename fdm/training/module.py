@@ -91,7 +91,7 @@ class ForcedDiffusion(LightningModule):
         self.steering = copy.deepcopy(self.model.steering)
         self.model.requires_grad_(False).eval()
         if self.compiled:
-            self.steering.compile()
+            self.steering.network.compile()
         if self.bf16 is None:
             self.bf16 = has_fast_bf16(self.trainer.strategy.root_device)
 

@@ -1,0 +1,32 @@
+"""A GPU against the CPU."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import fit
+
+import fdm
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.mark.parametrize("network", ["UNet", "FNO"])
+def test_a_model_trained_through_nccl_samples_alike_on_both(network, fields_file, tmp_path):
+    options = ["--trainer.accelerator=cuda", "--trainer.strategy=ddp", "--model.bf16=true"]
+    fit(
+        tmp_path,
+        fields_file,
+        *options,
+        f"--model.network=fdm.networks.{network}",
+        "--preview.num=4",
+        steps=50,
+    )
+    torch.distributed.destroy_process_group()
+    model, observed = fdm.load(tmp_path), np.load(fields_file)[0]
+    observed[7:] = np.nan
+    plain, fast = model.sample(8), model.sample(8, bf16=True)
+    posterior = model.sample(2, observed=observed, noise=0.1)
+    model = fdm.load(tmp_path).cpu()
+    np.testing.assert_allclose(plain, model.sample(8), atol=0.01)
+    np.testing.assert_allclose(fast, plain, atol=0.1)
+    np.testing.assert_allclose(posterior, model.sample(2, observed=observed, noise=0.1), atol=0.05)
