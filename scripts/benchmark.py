@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -26,6 +27,7 @@ from fdm.commands.fit import parse
 from fdm.data.mnist import MD5, MnistSdf, cached_distances, read_idx
 from fdm.evaluation.features import FeatureDistance
 from fdm.evaluation.sample_report import subset
+from fdm.sampling import integrators
 from fdm.sampling.noise import Noise
 
 GPU = torch.cuda.is_available()
@@ -124,6 +126,27 @@ def race(steps: int, root: Path | None = None, out: Path = Path("runs/race")) ->
         taken = command("fit", "--config=configs/demo.yaml", "--preview.num=0", *options)[0]
         score = distance(fdm.load(out / name).sample(1000, bf16=True)[:, None])
         print(f"{name}: {count} steps in {taken:.0f} s with start-up, distance {score:.2f}")
+
+
+def sweep(steps: int, root: Path | None = None, out: Path = Path("runs/race")) -> None:
+    """One change at a time from the demo's defaults."""
+    distance = judge(root)
+    for change in "", "gamma=0.5", "gamma=0.05", "times=uniform", "optimizer=adam":
+        run = out / (change or "fdm")
+        options = [f"--trainer.max_steps={steps}", f"--trainer.default_root_dir={run}"]
+        command(
+            "fit",
+            "--config=configs/demo.yaml",
+            "--preview.num=0",
+            *options,
+            *[f"--model.{change}"] * bool(change),
+        )
+        for power in [integrators.POWER] if change else [7, integrators.POWER, 50]:
+            with mock.patch.object(integrators, "POWER", power):
+                score = distance(fdm.load(run).sample(1000, bf16=True)[:, None])
+            print(
+                f"{change or 'defaults'}, steps uniform in tau^(1/{power}): {score:.2f}", flush=True
+            )
 
 
 class Stopwatch(Callback):
@@ -242,4 +265,4 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    auto_cli([quality, evaluations, race, speed, paper, memory])
+    auto_cli([quality, evaluations, race, sweep, speed, paper, memory])

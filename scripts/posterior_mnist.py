@@ -32,10 +32,7 @@ TASKS = {
     },
 }
 # The step, as a multiple of 1 / |B|, and whether it is scaled by each mode's noise.
-SETTINGS = [
-    *itertools.product((0.3, 1, 3, 10), [False]),
-    *itertools.product((30, 300, 3000), [True]),
-]
+SETTINGS = [(1, False), *itertools.product((10, 30, 100, 300, 1000, 3000, 10000), [True])]
 
 
 def run_dps(
@@ -93,6 +90,8 @@ def main(
                 for key in ("crps", "misfit", "coverage_90", "spread_over_error")
             ]
             print("|", " | ".join([name, label, *cells]), "|", flush=True)
+        gap = np.subtract(theirs.rows["crps"], ours.rows["crps"])
+        print(f"CRPS of DPS minus fdm: {gap.mean():.5f} +- {gap.std(ddof=1) / cases**0.5:.5f}")
         for row, case, other in zip(rows, ours.cases, theirs.cases, strict=False):
             figures.show(row[0], figures.ink(case.truth)[0], "truth", cmap="gray_r")
             figures.show(row[1], case.given[0], name, cmap="RdGy", vmin=-0.2, vmax=0.2)
