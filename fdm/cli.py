@@ -2,7 +2,9 @@
 
 import argparse
 import importlib
+import re
 import sys
+import warnings
 
 from fdm.errors import FdmError, Interrupted
 
@@ -26,6 +28,7 @@ def main(arguments: list[str] | None = None) -> int:
     for name, text in COMMANDS.items():
         commands.add_parser(name, help=text)
     name = parser.parse_args(arguments[:1]).command
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         importlib.import_module(f"fdm.commands.{name}").main(arguments[1:])
     except (Interrupted, KeyboardInterrupt) as error:
@@ -51,5 +54,7 @@ def explain(error: BaseException) -> str | None:
     if type(error).__name__ in expected or type(error).__module__.startswith(
         ("omegaconf", "jsonargparse")
     ):
-        return str(error) or "out of memory"
+        union = r'Parser key "(.+?)":\s+Does not validate against any.*Given value: (.*)'
+        text = re.sub(union, r"\1 cannot be \2; see --help", str(error), flags=re.S)
+        return text or "out of memory"
     return None

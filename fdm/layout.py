@@ -114,6 +114,26 @@ class Layout:
             return stack[:, 0]
         return _move(stack, 1, self.channel_axis)
 
+    def check_axes(self, axes: list[Axis], source: object) -> None:
+        """Refuse a file whose named axes run another way, or cover other ground, than these."""
+        ours = {axis.name: axis for axis in self.axes if axis.name}
+        shared = [axis for axis in axes if axis.name in ours]
+        names = [axis.name for axis in shared]
+        require(
+            names == [name for name in ours if name in names],
+            f"the axes of {source} are {names}; transpose them to {list(ours)}",
+        )
+        for axis in shared:
+            known = ours[axis.name].coordinates
+            if known and axis.coordinates and len(known) > 1:
+                expected = ours[axis.name].positions(axis.size)
+                cell = np.ptp(known) / max(1, min(len(known), axis.size) - 1)
+                require(
+                    np.allclose(axis.coordinates, expected, rtol=0, atol=0.51 * cell),
+                    f"{axis.name} runs from {axis.coordinates[0]:g} to {axis.coordinates[-1]:g} in "
+                    f"{source}, and from {known[0]:g} to {known[-1]:g} in training; reindex it",
+                )
+
     def check_grid(self, grid: tuple[int, ...] | list[int] | None) -> tuple[int, ...]:
         if grid is None:
             return self.grid

@@ -70,9 +70,15 @@ def main(
         if value is not None
     }
     for run in runs:
-        found = calibrate(
-            fdm.load(run), test.fields, test.conditions, chosen, members, bf16=bf16, **options
-        )
+        model, found = fdm.load(run), Calibration()
+        if members >= 16:
+            found = calibrate(
+                model, test.fields, test.conditions, chosen, members, bf16=bf16, **options
+            )
+        else:  # several cases must share a batch, or the FNO spends its time reading weights
+            ensembles = model.sample(members, condition=image, batch_size=32, bf16=bf16, **options)
+            for case, ensemble in zip(truth, ensembles, strict=True):
+                found.add(case, [ensemble])
         as_if_128(found)
         show(run.name, found, ENSEMBLE)
 

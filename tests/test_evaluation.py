@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import noise, smooth_fields
+from helpers import noise, smooth_fields, succeed
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import linalg, stats
@@ -125,3 +125,12 @@ def test_fid_takes_its_weights_from_a_file(tmp_path):
     )
     with pytest.raises(fdm.FdmError, match="--weights"):
         features.FeatureDistance("fid", [], tmp_path / "missing.pth")
+
+
+def test_a_shifted_test_file_is_not_mistaken_for_memorisation(run, fields_file, tmp_path, capsys):
+    np.save(tmp_path / "later.npy", np.load(fields_file)[:40] + 10)
+    succeed(
+        "evaluate", run, f"--data.test_path={tmp_path / 'later.npy'}", "--num=40", "--out", tmp_path
+    )
+    printed = capsys.readouterr().out
+    assert "not copies" in printed and "differ from the training set" in printed

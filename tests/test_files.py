@@ -144,7 +144,7 @@ def test_statistics_come_from_the_training_split_alone(tmp_path):
     assert float(offset) == pytest.approx(fields[train].mean(), abs=1e-5)
 
 
-def test_netcdf_keeps_names_units_and_coordinates_on_a_finer_grid(tmp_path):
+def test_netcdf_keeps_names_units_and_coordinates_on_a_finer_grid(tmp_path, refused):
     arrays = {
         name: (("time", "depth", "lon"), smooth_fields(30, (6, 8), k), {"units": units})
         for k, (name, units) in enumerate([("u", "m/s"), ("t", "<b>$K")])
@@ -172,6 +172,28 @@ def test_netcdf_keeps_names_units_and_coordinates_on_a_finer_grid(tmp_path):
         np.testing.assert_allclose(at_training_cells, coarse[:, 1], atol=1e-4)
         np.testing.assert_array_equal(file["t"], found.t)
         np.testing.assert_array_equal(np.load(tmp_path / "out.npy")[:, 0], found.u)
+    with xr.open_dataset(tmp_path / "x.nc") as source:
+        one = source.isel(time=0)
+        for name, other in {
+            "lon runs": one.assign_coords(lon=one.lon - 180),
+            "depth runs": one.sortby("depth", ascending=False),
+            "transpose": one.transpose(),
+        }.items():
+            other.to_netcdf(tmp_path / "y.nc")
+            assert name in refused(
+                "sample", run, "--observed", tmp_path / "y.nc", "--noise=1", "--out=x.npy"
+            )
+        one.to_netcdf(tmp_path / "y.nc")
+    succeed(
+        "sample",
+        run,
+        "--observed",
+        tmp_path / "y.nc",
+        "--noise=1",
+        "--num=1",
+        "--out",
+        tmp_path / "x.npy",
+    )
     succeed("evaluate", run, "--num=16")
     page = (run / "evaluation/report.html").read_text()
     assert (

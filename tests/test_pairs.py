@@ -86,6 +86,8 @@ def test_a_stack_of_conditions_and_the_report(paired, tmp_path):
 
 def test_bad_conditions(paired, pairs, tmp_path, refused):
     np.save(tmp_path / "y.npy", np.zeros(7))
+    with pytest.warns(UserWarning, match="check its units"):
+        fdm.load(paired).sample(condition=1000 * CONDITION)
     assert "needs --condition" in refused("sample", paired, "--out", tmp_path / "x.npy")
     assert "shape (7,)" in refused(
         "sample", paired, "--condition", tmp_path / "y.npy", "--out", tmp_path / "x.npy"

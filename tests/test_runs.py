@@ -323,3 +323,12 @@ def test_a_preview_that_diverges_does_not_stop_training(fields_file, tmp_path, m
     monkeypatch.setattr("fdm.sampling.sampler.integrate", lambda process, steering, z, *_: z / 0)
     fit(tmp_path, fields_file, "--preview.num=2", "--preview.every=2")
     assert "No preview at step 2" in capsys.readouterr().err and step_path(tmp_path, 4).exists()
+
+
+def test_a_copied_runs_config_continues_the_copy(fields_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(fields_file.parent)
+    before = snapshot(fit(tmp_path / "original", fields_file.name))
+    shutil.copytree(tmp_path / "original", tmp_path / "copy")
+    monkeypatch.chdir(tmp_path)
+    succeed("fit", "--config", "copy/config.yaml", "--trainer.max_steps=6")
+    assert step_path(tmp_path / "copy", 6).exists() and snapshot(tmp_path / "original") == before

@@ -1,5 +1,6 @@
 """fdm evaluate."""
 
+import glob
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,10 +33,12 @@ def open_data(saved: dict, changes: dict, trust: list[str]) -> FieldData:
         data = import_class(saved["data"]["class_path"], FieldData, trust)(**arguments)
     except TypeError as error:
         raise FdmError(f"--data does not fit this run: {first_line(error)}") from error
-    try:
-        identity = data.examples.identity
-    except FdmError as error:
-        raise FdmError(f"{error} (if the training data has moved, pass --data.path)") from error
+    path = arguments.get("path")
+    require(
+        not path or path.exists() or glob.glob(str(path)),
+        f"the training data {path} has moved; pass its place as --data.path",
+    )
+    identity = data.examples.identity
     require(
         identity.items() <= saved["recipe"]["data"].items(),
         "this is not the data that the run was trained on; to test on other data, pass "
@@ -56,8 +59,8 @@ def evaluate(
     weights: Path | None = None,
     noise: float | Path | None = None,
     mask: Path | None = None,
-    blur: list[float] | None = None,
-    downsample: list[int] | None = None,
+    blur: float | list[float] | None = None,
+    downsample: int | list[int] | None = None,
     points: Path | None = None,
     matrix: Path | None = None,
     operator: str | None = None,
@@ -131,10 +134,14 @@ def evaluate(
         **sampler,
     }
     if noise is not None:
-        options["noise"] = read_values(noise, **labels)[...] if isinstance(noise, Path) else noise
+        options["noise"] = (
+            read_values(noise, like=model.layout, **labels)[...]
+            if isinstance(noise, Path)
+            else noise
+        )
         options |= {
             "operator": forward,
-            "mask": read_values(mask, gaps=True, **labels)[...] if mask else 1,
+            "mask": read_values(mask, like=model.layout, gaps=True, **labels)[...] if mask else 1,
         }
     if noise is not None or model.condition_layout:
         chosen = spread_out(len(held_out), cases)
@@ -151,7 +158,9 @@ def evaluate(
         )
         drawn = tqdm(batches, "Sampling", -(-num // total), unit="batch", delay=1)
         samples = model.layout.from_file(np.concatenate([*drawn]))
-        report = sample_report(model, samples, train, held_out.fields)
+        # Beside a test file far from the training set, any sample would look like a copy.
+        alike = source.examples.validation if getattr(source, "test_path", None) else held_out
+        report = sample_report(model, samples, train, held_out.fields, alike.fields)
         if own := source.scores(samples):
             exact = source.scores(held_out.fields[spread_out(len(held_out), num)])
             report.metrics |= {"data_scores": own, "data_scores_floor": exact}

@@ -1,5 +1,6 @@
 """fdm fit: LightningCLI builds the parts, and one call starts or resumes the run."""
 
+import itertools
 import logging
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from fdm.commands.parsing import shipped_configs
 from fdm.data.base import FieldData
 from fdm.errors import FdmError, require
+from fdm.model.checkpoint import step_paths
 from fdm.resources import write_text
 from fdm.sampling.sampler import Sampler
 from fdm.training import resume
@@ -99,6 +101,18 @@ def _listed(value: Any) -> list:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
+def in_place(arguments: list[str]) -> list[str]:
+    """A run folder's own config continues that folder, wherever it was copied from."""
+    found = []
+    for before, argument in itertools.pairwise(["", *arguments]):
+        found.append(argument)
+        path = Path(argument.removeprefix("--config="))
+        is_config = before == "--config" or argument.startswith("--config=")
+        if is_config and path.name == "config.yaml" and step_paths(path.parent):
+            found.append(f"--trainer.default_root_dir={path.parent}")
+    return found
+
+
 def parse(arguments: list[str]) -> Command:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
@@ -111,7 +125,7 @@ def parse(arguments: list[str]) -> Command:
         ForcedDiffusion,
         FieldData,
         subclass_mode_data=True,
-        args=shipped_configs(arguments or ["--help"]),
+        args=shipped_configs(in_place(arguments or ["--help"])),
         run=False,
         seed_everything_default=0,
         save_config_callback=None,
@@ -147,6 +161,11 @@ def data_source(command: Command, config: dict) -> dict:
 
 
 def main(arguments: list[str]) -> None:
+    require(
+        not any(one.startswith("--data.") and "help" not in one for one in arguments)
+        or any(one.partition("=")[0] in ("--config", "-c", "--data") for one in arguments),
+        "start from a config, such as --config configs/fields.yaml for your own arrays",
+    )
     command = parse(arguments)
     trainer, module, data = command.trainer, command.model, command.datamodule
     run, first = Path(trainer.default_root_dir), trainer.is_global_zero
@@ -154,6 +173,7 @@ def main(arguments: list[str]) -> None:
     text = command.parser.dump(command.config, skip_none=False)
     config, recipe = yaml.safe_load(text), resume.recipe(module, data)
     source = data_source(command, config)
+    config["data"].setdefault("init_args", {}).update(source["init_args"])
     module.sampler = command.config_init.sampler
     module.provenance = {"recipe": recipe, "data": source}
     with only_writer(run) if first else nullcontext():
@@ -167,7 +187,7 @@ def main(arguments: list[str]) -> None:
             say(f"Resuming from step {step}", flush=True)
         trainer.loggers = [StepCsv(run, step), *trainer.loggers]
         if first:
-            write_text(run / "config.yaml", text)
+            write_text(run / "config.yaml", yaml.safe_dump(config, sort_keys=False))
             if command.config_init.wandb.project:
                 trainer.loggers.append(command.config_init.wandb.start(run, config))
         trainer.fit(module, datamodule=data, ckpt_path=path, weights_only=True)

@@ -1,6 +1,7 @@
 """Measurements as the command line gives them: files of values, and an operator by option."""
 
 import importlib
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,18 @@ import numpy as np
 
 from fdm.data.readers import Array, Keys, open_arrays
 from fdm.errors import FdmError, first_line, require
+from fdm.layout import Layout
 from fdm.posterior.operators import Blur, Downsample, Matrix, Operator, Points
 
 
 def read_values(
-    path: Path, key: Keys = None, option: str = "--", **options: Any
+    path: Path, key: Keys = None, option: str = "--", like: Layout | None = None, **options: Any
 ) -> Array | np.ndarray:
-    """One array stays lazy. Several keys are stacked as channels."""
-    arrays = open_arrays(path, key, option=option, **options)
+    """One array stays lazy. Several are stacked. `like` gives the default keys and the axes."""
+    names = [name for name, _ in like.variables] if like else []
+    arrays = open_arrays(path, key, option=option, preferred=names, **options)
+    if like:
+        like.check_axes(arrays[0].axes, path)
     if len(arrays) == 1:
         return arrays[0]
     shapes = {array.shape for array in arrays}
@@ -24,8 +29,8 @@ def read_values(
 
 
 def choose_operator(
-    blur: list[float] | None,
-    downsample: list[int] | None,
+    blur: float | list[float] | None,
+    downsample: int | list[int] | None,
     points: Path | None,
     matrix: Path | None,
     function: str | None,
@@ -44,10 +49,11 @@ def choose_operator(
     if function is None:
         return None
     module, _, name = function.rpartition(".")
+    sys.path.append(str(Path.cwd()))
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
         raise FdmError(
             f"cannot import --operator {function} ({first_line(error)}); name it as "
-            "module.function, with its folder on PYTHONPATH"
+            "module.function, in this folder or on PYTHONPATH"
         ) from error

@@ -37,8 +37,8 @@ def sample(
     observed: Path | None = None,
     key: str | list[str] | None = None,
     noise: float | Path | None = None,
-    blur: list[float] | None = None,
-    downsample: list[int] | None = None,
+    blur: float | list[float] | None = None,
+    downsample: int | list[int] | None = None,
     points: Path | None = None,
     matrix: Path | None = None,
     operator: str | None = None,
@@ -89,9 +89,8 @@ def sample(
     changes |= {"langevin": langevin, "bf16": bf16}
     options: dict[str, Any] = {name: value for name, value in changes.items() if value is not None}
     if condition and model.condition_layout:
-        names = [name for name, _ in model.condition_layout.variables]
         values = read_values(
-            condition, condition_key, **labels, preferred=names, option="--condition_"
+            condition, condition_key, "--condition_", model.condition_layout, **labels
         )
         if isinstance(values, np.ndarray) and values.ndim > len(model.condition_layout.shape()):
             values = values.swapaxes(0, 1)
@@ -99,14 +98,18 @@ def sample(
     elif condition:
         options["condition"] = condition  # which the model refuses
     if observed:
-        options["observed"] = read_values(observed, key, gaps=True, **labels)[...]
+        options["observed"] = read_values(observed, key, like=model.layout, gaps=True, **labels)[
+            ...
+        ]
     ensemble = model.stream(
         num,
         grid=grid,
         seed=seed,
         batch_size=batch_size,
         devices=devices,
-        noise=read_values(noise, **labels)[...] if isinstance(noise, Path) else noise,
+        noise=read_values(noise, like=model.layout, **labels)[...]
+        if isinstance(noise, Path)
+        else noise,
         operator=choose_operator(blur, downsample, points, matrix, operator, **labels),
         method=method,
         **options,

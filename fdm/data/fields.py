@@ -158,10 +158,13 @@ class Fields(FieldData):
                 (examples.layout, other.layout),
                 (examples.condition_layout, other.condition_layout),
             ):
-                require(
-                    not ours or not theirs or ours.shape() == theirs.shape(),
-                    f"{self.test_path} and {self.path} have examples of different shapes",
-                )
+                if ours and theirs:
+                    require(
+                        ours.shape() == theirs.shape(),
+                        f"the examples of {self.test_path} have shape {theirs.shape()}, and "
+                        f"those of {self.path} have {ours.shape()}",
+                    )
+                    ours.check_axes(theirs.axes, self.test_path)
             parts[2] = self._select(test, self.test_rows(len(test)))
         return replace(examples, train=parts[0], validation=parts[1], test=parts[2])
 
@@ -247,6 +250,10 @@ class Fields(FieldData):
         )
         train, validation, test = split_patches(sections, patch)
         arrays = list({id(section.array): section.array for section in sections}.values())
+        units = sorted({array.units for array in arrays})
+        require(
+            len(units) == 1, f"patches pool all keys into one channel, and these have units {units}"
+        )
         name = arrays[0].name if len(arrays) == 1 else ""
         layout = Layout(
             axes=train.axes(),

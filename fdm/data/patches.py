@@ -67,7 +67,8 @@ class Patches:
             if size < axis.size:
                 known = axis.coordinates
                 offsets = known and [value - known[0] for value in known[:size]]
-                axis = replace(axis, size=size, basis="cosine", coordinates=offsets)
+                name = axis.name and f"{axis.name}_offset"
+                axis = replace(axis, size=size, basis="cosine", name=name, coordinates=offsets)
             axes.append(axis)
         return axes
 

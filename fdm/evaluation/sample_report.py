@@ -21,7 +21,10 @@ def subset(stack: Stack, count: int) -> np.ndarray:
     return stack[indices][np.random.default_rng(0).permutation(len(indices))]
 
 
-def sample_report(model: Prior, samples: np.ndarray, train: Stack, held_out: Stack) -> Report:
+def sample_report(
+    model: Prior, samples: np.ndarray, train: Stack, held_out: Stack, alike: Stack
+) -> Report:
+    """Memorisation is judged against `alike`: unseen fields of the training set's own kind."""
     room = max(64, MAX_VALUES // model.layout.size)
     seen = subset(train, max(len(samples), min(4096, room)))
     test, gaussian = (
@@ -32,7 +35,7 @@ def sample_report(model: Prior, samples: np.ndarray, train: Stack, held_out: Sta
     sets = {"fdm": samples[:count], "Gaussian fit": gaussian[:count], "floor": seen[:count]}
     scores, copied = (
         compare(model.space, sets, test, seen),
-        memorisation(model.space, samples, test, train),
+        memorisation(model.space, samples, subset(alike, len(test)), train),
     )
     report = Report(
         {
@@ -60,6 +63,8 @@ def sample_report(model: Prior, samples: np.ndarray, train: Stack, held_out: Sta
         if copying
         else "They are not copies of training examples.",
     ]
+    if floor < 0.01:
+        report.findings.append("The held-out fields differ from the training set itself.")
     labels = {"fdm": "fdm", "Gaussian fit": "Gaussian fit", "floor": "floor (training examples)"}
     report.tables = [
         Table(

@@ -21,6 +21,7 @@ from fdm.posterior.operators import Operator
 from fdm.posterior.solve import STEPS as POSTERIOR_STEPS
 from fdm.resources import require_memory
 
+ODD_SIZE = 20
 BATCH_VALUES = 2**22  # a default batch holds at most this many values on the output grid
 
 
@@ -162,7 +163,14 @@ class Model(Prior):
             else:
                 rows = condition[int(cases[0]) : int(cases[-1]) + 1][cases - cases[0]]
             require(np.isfinite(rows).all(), "the condition has values that are not finite")
-            return torch.from_numpy(layout.from_file(rows.reshape(-1, *shape)))
+            values = torch.from_numpy(layout.from_file(rows.reshape(-1, *shape)))
+            size = math.sqrt(np.mean(self.space.normalized(values) ** 2))
+            if not 1 / ODD_SIZE < size < ODD_SIZE:
+                warnings.warn(
+                    f"the condition is {size:.2g} times the usual size; check its units",
+                    stacklevel=2,
+                )
+            return values
 
         return read, not one
 

@@ -18,6 +18,7 @@ from fdm.resources import replacing
 from fdm.seismic.born import Born, Survey
 
 TEST = 2  # the dataset `split` holds 0 for training, 1 for validation and 2 for testing
+PATCH, NOISE = (64, 64), 2.0
 PILOT = 8  # patches whose records set the signal's level
 
 
@@ -26,10 +27,10 @@ def simulate(
     *,
     out: Path,
     key: str | list[str] | None = None,
-    patch: tuple[int, int] = (64, 64),
+    patch: tuple[int, int] = PATCH,
     pairs: int = 1600,
     held_out: int = 64,
-    noise: float = 2.0,
+    noise: float = NOISE,
     survey: Survey = Survey(),
     like: Path | None = None,
     seed: int = 0,
@@ -54,6 +55,10 @@ def simulate(
     require(seed >= 0, f"--seed is {seed}; it must be zero or positive")
     recipe: dict = {"patch": list(patch), "survey": asdict(survey), "noise": noise}
     if like:
+        require(
+            (tuple(patch), noise, survey) == (PATCH, NOISE, Survey()),
+            "--like sets the patch, the noise and the survey; leave those options out",
+        )
         recipe = _recipe(like)
     born = Born(Survey(**recipe["survey"]), tuple(recipe["patch"]))
     parts = split_patches(open_sections(sections, key, recipe["patch"], "--"), recipe["patch"])
