@@ -4,12 +4,11 @@ It uses a GPU if there is one. `--root` is a folder with MNIST's idx files.
 """
 
 import gc
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from unittest import mock
 
 import h5py
 import numpy as np
+import psutil
 import torch
 from jsonargparse import auto_cli
 from lightning import Callback
@@ -50,14 +50,15 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
 
 def command(*arguments: object) -> tuple[float, float]:
     """Seconds and peak gigabytes of one fdm command."""
-    began = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "fdm", *map(str, arguments)], stdout=sys.stderr
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    began, peak = time.perf_counter(), 0
+    process = psutil.Popen([sys.executable, "-m", "fdm", *map(str, arguments)], stdout=sys.stderr)
+    while process.poll() is None:  # the kernel's own peak would include this process's memory
+        with suppress(psutil.Error):
+            peak = max(peak, process.memory_info().rss)
+        time.sleep(0.01)
+    if process.returncode:
         sys.exit(f"fdm {arguments[0]} failed")
-    return time.perf_counter() - began, usage.ru_maxrss / 1e6
+    return time.perf_counter() - began, peak / 1e9
 
 
 def judge(root: Path | None) -> FeatureDistance:
@@ -196,7 +197,10 @@ def speed(recipe: str = "configs/demo.yaml", root: Path | None = None) -> None:
 
 
 def paper(ours: str = "configs/mnist.yaml", root: Path | None = None, batch_size: int = 32) -> None:
-    """Training time and sampling speed against the paper's network, from a few steps of each."""
+    """Training time and sampling speed against the paper's network, from a few steps of each.
+
+    The paper's batch is 32. A smaller one fits on a CPU, and understates its training time.
+    """
     found = []
     for config, steps in (ours, 40), ("configs/paper/mnist.yaml", 12 if GPU else 4):
         options = [f"--data.root={root}"] * bool(root) + [f"--data.batch_size={batch_size}"] * bool(
@@ -204,7 +208,6 @@ def paper(ours: str = "configs/mnist.yaml", root: Path | None = None, batch_size
         )
         planned = parse([f"--config={config}"])
         step, module, data = time_steps(config, steps, *options)
-        step *= planned.datamodule.batch_size / data.batch_size
         count, sampler = 256 if GPU else data.batch_size, planned.config_init.sampler
         keys, short = (
             [[k] for k in range(count)],
@@ -259,7 +262,7 @@ def memory() -> None:
             half = fields(1, size)[0] + 0.05 * rng.standard_normal((size, size))
             half[size // 2 :] = np.nan
             np.save(folder / "half.npy", half)
-            options = ["--observed", folder / "half.npy", "--noise=0.05", "--num=8", "--steps=16"]
+            options = ["--observed", folder / "half.npy", "--noise=0.05", "--num=4", "--steps=16"]
             taken, peak = command("sample", f"{path}.run", *options, "--out", folder / "out.npy")
             print(f"{size} x {size}, half observed: {peak:.2f} GB, {taken:.0f} s")
 
