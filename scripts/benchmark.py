@@ -132,7 +132,7 @@ def race(steps: int, root: Path | None = None, out: Path = Path("runs/race")) ->
 def sweep(steps: int, root: Path | None = None, out: Path = Path("runs/race")) -> None:
     """One change at a time from the demo's defaults."""
     distance = judge(root)
-    for change in "", "gamma=0.5", "gamma=0.05", "times=uniform", "optimizer=adam":
+    for change in "", "gamma=0.5", "gamma=0.05", "times=uniform":
         run = out / (change or "fdm")
         options = [f"--trainer.max_steps={steps}", f"--trainer.default_root_dir={run}"]
         command(
