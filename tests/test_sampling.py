@@ -113,3 +113,14 @@ def test_data_on_a_circle_is_reached_by_stopping_short():
         gaps.append(float((z.norm(dim=1) - 2**0.5).square().mean().sqrt()))
     assert gaps[1] < 0.02 < gaps[0]
     assert gaussian_misfit(z, torch.zeros(2), torch.eye(2)) < 4
+
+
+@pytest.mark.parametrize(("steps", "integrator"), [(8, "flow"), (32, "multistep")])
+def test_the_default_integrator_follows_the_step_count(steps, integrator):
+    process = make_process([1.0, 0.5])
+    steering = make_mixture([1.0], [[2.0, -1.0]], [[0.7, 1.4]]).steering(process)
+    found = [
+        draw(process, steering, None, Sampler(steps=steps, integrator=name), noise(3))
+        for name in (None, integrator)
+    ]
+    torch.testing.assert_close(*found)

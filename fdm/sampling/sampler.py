@@ -13,6 +13,7 @@ from fdm.errors import require
 from fdm.sampling.integrators import Integrator, integrate, power_grid, uniform_grid
 from fdm.sampling.noise import Noise
 
+FEW_STEPS = 24
 LANGEVIN_STEPS = 50
 REMEMBERED = 0.05  # with less signal than this at the clock's end, the start needs no Langevin
 
@@ -23,7 +24,8 @@ class Sampler:
 
     Args:
         integrator: "multistep" (exponential, second order), "flow" (its deterministic version),
-            "exponential" (first order) or "euler" (the paper's).
+            "exponential" (first order) or "euler" (the paper's). By default multistep, or flow for
+            fewer than 24 steps, where the noise of long steps does more harm than good.
         steps: Steps of the integrator; each evaluates the network once.
         spacing: "power" is nearly geometric in the clock. "uniform" is the paper's, uniform in t.
         start: Start from a mixture "fitted" to the training data, or from the "reference".
@@ -33,7 +35,7 @@ class Sampler:
             the second or third digit.
     """
 
-    integrator: Integrator = "multistep"
+    integrator: Integrator | None = None
     steps: int = 32
     spacing: Literal["power", "uniform"] = "power"
     start: Literal["fitted", "reference"] = "fitted"
@@ -44,7 +46,7 @@ class Sampler:
         require(self.steps >= 1, f"steps is {self.steps}; it must be at least 1")
         require((self.langevin or 0) >= 0, f"langevin is {self.langevin}; it cannot be negative")
         require(
-            self.integrator in ("multistep", "flow", "exponential", "euler")
+            self.integrator in (None, "multistep", "flow", "exponential", "euler")
             and self.spacing in ("power", "uniform")
             and self.start in ("fitted", "reference"),
             f"{self} names an unknown integrator, spacing or start",
@@ -123,4 +125,5 @@ def draw(
     """Whitened samples on the band, one for each row of `noise`."""
     z = start(process, steering, fitted, sampler, noise)
     clocks = sampler.clocks(process)
-    return require_finite(integrate(process, steering, z, clocks, noise, sampler.integrator))
+    integrator = sampler.integrator or ("flow" if sampler.steps < FEW_STEPS else "multistep")
+    return require_finite(integrate(process, steering, z, clocks, noise, integrator))
