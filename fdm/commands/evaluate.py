@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from fdm.classes import import_class
-from fdm.commands.measuring import choose_operator, read_values
+from fdm.commands.measuring import choose_operator, read_noise, read_values
 from fdm.commands.parsing import call
 from fdm.data.base import FieldData
 from fdm.errors import FdmError, first_line, require
@@ -134,11 +134,7 @@ def evaluate(
         **sampler,
     }
     if noise is not None:
-        options["noise"] = (
-            read_values(noise, like=model.layout, **labels)[...]
-            if isinstance(noise, Path)
-            else noise
-        )
+        options["noise"] = read_noise(noise, model.layout, **labels)
         options |= {
             "operator": forward,
             "mask": read_values(mask, like=model.layout, gaps=True, **labels)[...] if mask else 1,

@@ -28,6 +28,13 @@ def read_values(
     return np.stack([array[...] for array in arrays])
 
 
+def read_noise(
+    noise: float | Path | None, like: Layout, **labels: Any
+) -> float | np.ndarray | None:
+    """A number stays as it is, and a file holds one for each value."""
+    return read_values(noise, like=like, **labels)[...] if isinstance(noise, Path) else noise
+
+
 def choose_operator(
     blur: float | list[float] | None,
     downsample: int | list[int] | None,

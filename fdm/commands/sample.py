@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from tqdm import tqdm
 
-from fdm.commands.measuring import choose_operator, read_values
+from fdm.commands.measuring import choose_operator, read_noise, read_values
 from fdm.commands.parsing import call
 from fdm.data.writers import write
 from fdm.errors import require
@@ -107,9 +107,7 @@ def sample(
         seed=seed,
         batch_size=batch_size,
         devices=devices,
-        noise=read_values(noise, like=model.layout, **labels)[...]
-        if isinstance(noise, Path)
-        else noise,
+        noise=read_noise(noise, model.layout, **labels),
         operator=choose_operator(blur, downsample, points, matrix, operator, **labels),
         method=method,
         **options,

@@ -61,20 +61,21 @@ class Summaries:
         return (self._raw(coefficients).double() - self.centre) @ self.whitening
 
 
+def _encode(space: Space, fields: np.ndarray) -> Tensor:
+    return space.encode(torch.from_numpy(fields).to(space.c.device))
+
+
 def compare(space: Space, sets: dict[str, np.ndarray], test: np.ndarray, train: np.ndarray) -> dict:
     """Each of the equally large `sets` against `test`, with standard errors.
 
     `advantage` is the Gaussian fit's distance minus fdm's, with the error of that difference.
     """
 
-    def encode(fields: np.ndarray) -> Tensor:
-        return space.encode(torch.from_numpy(fields).to(space.c.device)).cpu()
-
-    summaries, real = Summaries(space, encode(train)), encode(test)
+    summaries, real = Summaries(space, _encode(space, train).cpu()), _encode(space, test).cpu()
     projected, described = project(real.flatten(1)), summaries(real[:MAX_TEST])
     scores, resampled, terms = {}, {}, {}
     for name, fields in sets.items():
-        x, rng = encode(fields), np.random.default_rng(0)
+        x, rng = _encode(space, fields).cpu(), np.random.default_rng(0)
         along, own = project(x.flatten(1)), summaries(x[:MAX_TEST])
         resampled[name] = np.array(
             [
@@ -110,7 +111,7 @@ def memorisation(space: Space, samples: np.ndarray, test: np.ndarray, train: Sta
     """Distances to the nearest training example: the samples' against those of held-out fields."""
 
     def encode(fields: np.ndarray) -> Tensor:
-        return space.encode(torch.from_numpy(fields).to(space.c.device)).flatten(1).double()
+        return _encode(space, fields).flatten(1).double()
 
     size, samples = samples[0].size, samples[:MAX_TEST]
     indices = spread_out(len(train), max(1024, MAX_NEIGHBOUR_VALUES // size))

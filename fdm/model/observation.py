@@ -1,8 +1,8 @@
 """A user's measurement, taken from their units to the model's whitened coefficients."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -167,11 +167,17 @@ class Observation:
 
 def unflatten(model: Prior, x: Tensor) -> Tensor:
     """(n, band and then tail) to (n, channel, *modes)."""
-    shape: Sequence[int] = model.space.c.shape
-    if model.space.band == model.space.modes:
-        return x.view(len(x), *shape)
-    tail = torch.ones(shape, dtype=torch.bool, device=x.device)
-    tail[corner(model.space.band)] = False
-    size, flat = model.process.c.numel(), tail.flatten()
-    places = torch.where(flat, size + flat.cumsum(0), (~flat).cumsum(0)) - 1
-    return x[:, places].view(len(x), *shape)
+    space = model.space
+    if space.band != space.modes:
+        x = x[:, _places(space.c.shape, space.band, x.device)]
+    return x.view(len(x), *space.c.shape)
+
+
+@lru_cache(maxsize=16)
+def _places(shape: tuple[int, ...], band: tuple[int, ...], device: torch.device) -> Tensor:
+    """Where each mode stands in the flat vector. Every iteration of a solve needs this."""
+    with torch.inference_mode(False):
+        tail = torch.ones(shape, dtype=torch.bool, device=device)
+        tail[corner(band)] = False
+        size, flat = shape[0] * math.prod(band), tail.flatten()
+        return torch.where(flat, size + flat.cumsum(0), (~flat).cumsum(0)) - 1
