@@ -5,19 +5,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from tqdm import tqdm
 
 from fdm.classes import import_class
+from fdm.commands.drawing import chosen, with_progress
 from fdm.commands.measuring import choose_operator, read_noise, read_values
 from fdm.commands.parsing import call
-from fdm.data.base import FieldData
+from fdm.data.base import FieldData, Split
 from fdm.errors import FdmError, first_line, require
 from fdm.evaluation.ensemble_report import calibrate, ensemble_report
 from fdm.evaluation.features import Name
-from fdm.evaluation.report import Table
+from fdm.evaluation.report import Report, Table
 from fdm.evaluation.sample_report import MAX_VALUES, add_feature_distance, sample_report
 from fdm.layout import spread_out
 from fdm.model.checkpoint import open_run, restore
+from fdm.model.model import Model
 from fdm.resources import require_memory
 from fdm.sampling.integrators import Integrator
 
@@ -47,6 +48,20 @@ def open_data(saved: dict, changes: dict, trust: list[str]) -> FieldData:
     return data
 
 
+def judge_samples(model: Model, samples: np.ndarray, source: FieldData, held_out: Split) -> Report:
+    train = source.examples.train.fields
+    # Beside a test file far from the training set, any sample would look like a copy.
+    alike = source.examples.validation if getattr(source, "test_path", None) else held_out
+    report = sample_report(model, samples, train, held_out.fields, alike.fields)
+    if own := source.scores(samples):
+        exact = source.scores(held_out.fields[spread_out(len(held_out), len(samples))])
+        report.metrics |= {"data_scores": own, "data_scores_floor": exact}
+        rows = [[name.replace("_", " "), f"{own[name]:.4g}", f"{exact[name]:.4g}"] for name in own]
+        header = ["", "fdm", "held-out fields"]
+        report.tables.append(Table("Scores of this data set", "", header, rows))
+    return report
+
+
 def evaluate(
     run: Path,
     *,
@@ -69,6 +84,7 @@ def evaluate(
     seed: int = 0,
     steps: int | None = None,
     integrator: Integrator | None = None,
+    spacing: Literal["power", "uniform"] | None = None,
     start: Literal["fitted", "reference"] | None = None,
     langevin: int | None = None,
     bf16: bool | None = None,
@@ -99,6 +115,7 @@ def evaluate(
         seed: The seed of the samples.
         steps: Network evaluations for a sample. By default the run's, or 64 with --noise.
         integrator: By default the run's.
+        spacing: Steps nearly geometric in the clock, or uniform in t. By default the run's.
         start: Where the process starts. By default the run's.
         langevin: Langevin steps before the integrator. By default the run's.
         bf16: Run the network in bfloat16.
@@ -117,22 +134,17 @@ def evaluate(
         noise is not None or not (forward or mask), "give --noise, the measurement's noise level"
     )
     source = open_data(checkpoint["fdm"], data or {}, trusted)
-    train, held_out = source.examples.train.fields, getattr(source.examples, split)
+    held_out = getattr(source.examples, split)
     require(len(held_out) >= 2, f"the {split} split has one example; judging needs at least two")
-    changes = {
-        "steps": steps,
-        "integrator": integrator,
-        "start": start,
-        "langevin": langevin,
-        "bf16": bf16,
-    }
-    sampler = {name: value for name, value in changes.items() if value is not None}
-    options: dict[str, Any] = {
-        "seed": seed,
-        "batch_size": batch_size,
-        "devices": devices,
-        **sampler,
-    }
+    sampler = chosen(
+        steps=steps,
+        integrator=integrator,
+        spacing=spacing,
+        start=start,
+        langevin=langevin,
+        bf16=bf16,
+    )
+    options = {"seed": seed, "batch_size": batch_size, "devices": devices, **sampler}
     if noise is not None:
         options["noise"] = read_noise(noise, model.layout, **labels)
         options |= {
@@ -140,33 +152,19 @@ def evaluate(
             "mask": read_values(mask, like=model.layout, gaps=True, **labels)[...] if mask else 1,
         }
     if noise is not None or model.condition_layout:
-        chosen = spread_out(len(held_out), cases)
+        indices = spread_out(len(held_out), cases)
         found = calibrate(
-            model, held_out.fields, held_out.conditions, chosen, num or 128, **options
+            model, held_out.fields, held_out.conditions, indices, num or 128, **options
         )
         report = ensemble_report(model, found)
     else:
         num = num or min(source.judged_samples, max(64, MAX_VALUES // model.layout.size))
         require_memory(80 * num * model.layout.size, f"judging {num:,} samples", "lower --num")
-        batches, total = (
-            model.stream(num, **options).batches,
-            batch_size or model.batch_size(model.layout.grid),
-        )
-        drawn = tqdm(batches, "Sampling", -(-num // total), unit="batch", delay=1)
+        drawn = with_progress(model.stream(num, **options))
         samples = model.layout.from_file(np.concatenate([*drawn]))
-        # Beside a test file far from the training set, any sample would look like a copy.
-        alike = source.examples.validation if getattr(source, "test_path", None) else held_out
-        report = sample_report(model, samples, train, held_out.fields, alike.fields)
-        if own := source.scores(samples):
-            exact = source.scores(held_out.fields[spread_out(len(held_out), num)])
-            report.metrics |= {"data_scores": own, "data_scores_floor": exact}
-            rows = [
-                [name.replace("_", " "), f"{own[name]:.4g}", f"{exact[name]:.4g}"] for name in own
-            ]
-            report.tables.append(
-                Table("Scores of this data set", "", ["", "fdm", "held-out fields"], rows)
-            )
+        report = judge_samples(model, samples, source, held_out)
         if features:
+            train = source.examples.train.fields
             add_feature_distance(report, features, weights, samples, train, held_out.fields)
     report.metrics |= {
         "step": checkpoint["global_step"],

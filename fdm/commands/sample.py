@@ -1,14 +1,12 @@
 """fdm sample."""
 
-import math
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from tqdm import tqdm
 
+from fdm.commands.drawing import chosen, with_progress
 from fdm.commands.measuring import choose_operator, read_noise, read_values
 from fdm.commands.parsing import call
 from fdm.data.writers import write
@@ -85,9 +83,14 @@ def sample(
         )
     model = load(run, trust=trust or ())
     labels: dict[str, Any] = {"header": header, "index_column": index_column}
-    changes = {"steps": steps, "integrator": integrator, "spacing": spacing, "start": start}
-    changes |= {"langevin": langevin, "bf16": bf16}
-    options: dict[str, Any] = {name: value for name, value in changes.items() if value is not None}
+    options = chosen(
+        steps=steps,
+        integrator=integrator,
+        spacing=spacing,
+        start=start,
+        langevin=langevin,
+        bf16=bf16,
+    )
     if condition and model.condition_layout:
         values = read_values(
             condition, condition_key, "--condition_", model.condition_layout, **labels
@@ -98,9 +101,8 @@ def sample(
     elif condition:
         options["condition"] = condition  # which the model refuses
     if observed:
-        options["observed"] = read_values(observed, key, like=model.layout, gaps=True, **labels)[
-            ...
-        ]
+        values = read_values(observed, key, like=model.layout, gaps=True, **labels)
+        options["observed"] = values[...]
     ensemble = model.stream(
         num,
         grid=grid,
@@ -112,16 +114,7 @@ def sample(
         method=method,
         **options,
     )
-
-    def counted() -> Iterator[np.ndarray]:
-        with tqdm(
-            desc="Sampling", total=math.prod(ensemble.leading), unit="sample", delay=1
-        ) as bar:
-            for batch in ensemble.batches:
-                bar.update(len(batch))
-                yield batch
-
-    write(out, counted(), ensemble.leading, ensemble.grid, model.layout)
+    write(out, with_progress(ensemble), ensemble.leading, ensemble.grid, model.layout)
     print(f"Wrote {out}: shape {(*ensemble.leading, *model.layout.shape(ensemble.grid))}")
     if ensemble.observation:
         print(f"Misfit: {ensemble.observation.misfit:.2f} times the noise (about 1 is right)")

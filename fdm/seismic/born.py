@@ -53,7 +53,7 @@ class Born:
             raise FdmError(
                 "simulating pairs needs deepwave: run pip install '.[seismic]' in the checkout"
             ) from error
-        self.propagate, self.survey, self.shape = deepwave.scalar_born, survey, shape
+        self.propagate, self.survey = deepwave.scalar_born, survey
         # A blank rim: deepwave would extend the outermost cells into the absorbing layer.
         depth, width = shape[0] + STANDOFF + 1, shape[1] + 2
         speeds = torch.linspace(survey.top_speed, survey.bottom_speed, depth)
@@ -88,11 +88,6 @@ class Born:
         white = torch.randn(*self.receivers.shape[:2], steps, generator=generator)
         response = torch.fft.rfft(self.wavelet / self.wavelet.norm())
         return torch.fft.irfft(torch.fft.rfft(white) * response, steps)
-
-    def adjoint(self, records: Tensor) -> Tensor:
-        """J^T records."""
-        blank = torch.zeros(self.shape, requires_grad=True)
-        return torch.autograd.grad(self(blank), blank, records)[0]
 
     def image(self, perturbation: Tensor, noise: Tensor) -> Tensor:
         """The migrated image J^T (J m + noise) / shots, from one pass each way."""
