@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,6 +23,7 @@ MIN_VARIANCE = 1e-4
 MAX_TYPICAL_RATE = 1e5
 WIDE = 4.0  # a mode is far wider than the reference if its whitened second moment exceeds this
 STRETCH = 5.0
+KNOTS = 8192
 
 
 class Process(nn.Module):
@@ -79,8 +79,10 @@ class Process(nn.Module):
 
     def scales(self, tau: Tensor | float) -> tuple[Tensor, Tensor]:
         """u = exp(-lam tau / 2) and sig = sqrt(1 - u^2)."""
-        elapsed = self.elapsed(tau)
-        return torch.exp(-elapsed / 2), torch.sqrt(-torch.expm1(-elapsed))
+        half = self.elapsed(tau) / 2
+        u = torch.exp(-half)
+        # As exact near 0 as expm1, which is five times slower on a CPU.
+        return u, torch.sqrt(torch.tanh(half) * (1 + u * u))
 
     def bridge(self, y: Tensor, tau: Tensor | float, eps: Tensor) -> Tensor:
         """The bridge to the data y at clock tau (Remark 5.4): z = u y + sig eps."""
@@ -89,8 +91,8 @@ class Process(nn.Module):
 
     def weights(self, tau: Tensor | float) -> Tensor:
         """w of the loss (6), as a density in log tau."""
-        elapsed = self.elapsed(tau)
-        return elapsed / torch.expm1(elapsed)
+        u, sig = self.scales(tau)
+        return self.elapsed(tau) * (u / sig) ** 2
 
     def gaussian(self, z: Tensor, tau: Tensor | float) -> tuple[Tensor, Tensor]:
         """A Gaussian's steering, and the size of what the true steering can add to it.
@@ -130,9 +132,14 @@ class Process(nn.Module):
     def unstretch(self, stretched: Tensor) -> Tensor:
         if not self.widest:
             return stretched.exp()
-        knots = torch.linspace(-40, math.log(self.tau_max), 8192, dtype=torch.float64)
-        found = np.interp(stretched.cpu(), self.stretch(knots.exp()), knots)
-        return torch.from_numpy(found).exp().to(stretched)
+        # Interpolated where `stretched` lives, so that a training step never waits for a GPU.
+        logs = torch.linspace(
+            -40, math.log(self.tau_max), KNOTS, dtype=torch.float64, device=stretched.device
+        )
+        knots = self.stretch(logs.exp())
+        right = torch.searchsorted(knots, stretched.double()).clamp(1, KNOTS - 1)
+        share = (stretched - knots[right - 1]) / (knots[right] - knots[right - 1])
+        return torch.lerp(logs[right - 1], logs[right], share.clamp(0, 1)).exp().to(stretched)
 
     def training_clock(self, q: Tensor, times: Literal["log", "uniform"]) -> Tensor:
         """The quantiles q of the training clocks: uniform in t, or bell-shaped in the level."""

@@ -39,4 +39,4 @@ class FiLM(nn.Module):
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         scale, shift = self.linear(embedding).view(len(x), -1, *[1] * (x.ndim - 2)).chunk(2, 1)
-        return x * (1 + scale) + shift
+        return torch.addcmul(shift, x, 1 + scale)
