@@ -11,6 +11,8 @@ import fdm
 from fdm.evaluation import features
 from fdm.evaluation.distances import energy_terms, energy_test, sliced_wasserstein, wasserstein
 from fdm.evaluation.ensembles import Calibration
+from fdm.evaluation.report import Report
+from fdm.evaluation.sample_report import add_feature_distance
 from fdm.evaluation.samples import compare, gaussian_fit, memorisation
 
 
@@ -87,15 +89,30 @@ def test_biased_narrow_and_wide_ensembles_are_flagged():
     assert narrow["coverage_90"] == pytest.approx(2 * stats.norm.cdf(0.7 * 1.645) - 1, abs=0.02)
 
 
-def test_the_feature_distance_is_the_frechet_formula(tmp_path):
+@pytest.fixture
+def weights(tmp_path):
     import timm
 
     torch.manual_seed(0)
-    torch.save(
-        timm.create_model("resnet18", zero_init_last=False).state_dict(), tmp_path / "weights.pth"
-    )
+    untrained = timm.create_model("resnet18", zero_init_last=False)
+    torch.save(untrained.state_dict(), tmp_path / "weights.pth")
+    return tmp_path / "weights.pth"
+
+
+def test_the_floor_of_a_feature_distance_is_set_against_as_many_samples(weights):
+    """200 fields seem far better than the first 20 of them."""
+    samples, train = (smooth_fields(n, (8, 8), n)[:, None] for n in (200, 300))
+    report = Report({})
+    add_feature_distance(report, "resnet18", weights, samples, train, samples[:20])
+    scores = report.metrics["resnet18_distance"]
+    assert (scores["samples"], scores["floor_samples"]) == (200, 20)
+    assert scores["distance"] < 0.5 * scores["floor"]
+    assert scores["distance_at_floor_samples"] == pytest.approx(scores["floor"], rel=1e-3)
+
+
+def test_the_feature_distance_is_the_frechet_formula(weights):
     a, b = smooth_fields(300, (8, 8))[:, None], smooth_fields(300, (8, 8), 1)[:, None] + 0.2
-    distance = features.FeatureDistance("resnet18", [a], tmp_path / "weights.pth")
+    distance = features.FeatureDistance("resnet18", [a], weights)
     x, y = (
         distance.metric.inception(features.masks(one)).detach().double().numpy() for one in (a, b)
     )

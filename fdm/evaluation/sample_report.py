@@ -113,17 +113,20 @@ def add_feature_distance(
     count = min(len(train), REFERENCE[name])
     parts = (train[np.arange(k, min(k + 1000, count))] for k in range(0, count, 1000))
     distance, unseen = FeatureDistance(name, parts, weights), subset(held_out, len(samples))
+    # Fewer fields score worse, so the floor says nothing about a larger number of samples.
+    found = {number: distance(samples[:number]) for number in {len(samples), len(unseen)}}
     scores = {
         "network": NETWORKS[name] + (f"; weights from {weights.name}" if weights else ""),
         "reference": f"masks at 64 x 64 of {count:,} training fields, upsampled by their series",
         "samples": len(samples),
-        "distance": distance(samples),
+        "distance": found[len(samples)],
         "floor_samples": len(unseen),
         "floor": distance(unseen),
+        "distance_at_floor_samples": found[len(unseen)],
     }
     report.metrics["fid" if name == "fid" else f"{name}_distance"] = scores
     rows = [
-        ["fdm", f"{len(samples):,}", f"{scores['distance']:.3f}"],
+        *(["fdm", f"{number:,}", f"{found[number]:.3f}"] for number in sorted(found)[::-1]),
         ["floor (held-out fields)", f"{len(unseen):,}", f"{scores['floor']:.3f}"],
     ]
     explanation = f"Features: {scores['network']}. Reference: {scores['reference']}."
