@@ -88,7 +88,7 @@ def test_the_fno_does_not_wrap_an_open_axis():
 
 def test_the_published_operator_has_the_published_size():
     with torch.device("meta"):
-        network = UNO(Shape(inputs=3, outputs=3, grid=(64, 64), periodic=(False, False)))
+        network = UNO(Shape(inputs=3, outputs=1, grid=(64, 64), periodic=(False, False)))
     count = sum(p.numel() * (1 + p.is_complex()) for p in network.parameters())
     assert count == pytest.approx(257.7e6, rel=0.01)
 

@@ -18,7 +18,7 @@ from helpers import fit, fit_arguments, succeed
 
 import fdm
 from fdm.cli import TRY_AGAIN, main
-from fdm.model.checkpoint import best_path, read, step_path, step_paths
+from fdm.model.checkpoint import FORMAT, best_path, read, step_path, step_paths
 
 STEPS = 30  # 140 training examples in batches of 8: the interruptions fall inside an epoch
 COMMON = [
@@ -291,16 +291,17 @@ def test_a_foreign_class_is_refused_without_importing_it(
     assert "stranger" not in sys.modules
 
 
-def test_a_run_samples_without_its_data_and_names_a_newer_format(fields_file, tmp_path, refused):
+def test_a_run_samples_without_its_data_and_names_another_format(fields_file, tmp_path, refused):
     fit(tmp_path / "run", shutil.copy(fields_file, tmp_path / "gone.npy"))
     (tmp_path / "gone.npy").unlink()
     succeed("sample", tmp_path / "run", "--num=2", "--out", tmp_path / "x.png")
     assert "--data.path" in refused("evaluate", tmp_path / "run")
     succeed("evaluate", tmp_path / "run", f"--data.path={fields_file}", "--num=8")
     checkpoint = read(best_path(tmp_path / "run"))
-    checkpoint["fdm"]["format"] += 1
-    torch.save(checkpoint, tmp_path / "newer.ckpt")
-    assert "upgrade fdm" in refused("sample", tmp_path / "newer.ckpt", "--out=x.npy")
+    for number, remedy in (FORMAT + 1, "upgrade fdm"), (FORMAT - 1, "train again"):
+        checkpoint["fdm"]["format"] = number
+        torch.save(checkpoint, tmp_path / "other.ckpt")
+        assert remedy in refused("sample", tmp_path / "other.ckpt", "--out=x.npy")
 
 
 def test_a_trained_model_without_step_checkpoints_is_not_overwritten(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fdm.diffusion.basis import Basis
 from fdm.diffusion.process import Process, Steering
 
-FILTERS = 3
+VIEWS = 3  # of each channel, for a network on a grid
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,11 +54,10 @@ class LearnedSteering(nn.Module):
         self.spectral = getattr(network, "spectral", False)
         channels, *band = process.c.shape
         self.grid = tuple(band if self.spectral else map(working_size, band))
-        outputs = channels * (1 if self.spectral else FILTERS)
         periodic = tuple(kind == "fourier" for kind in basis.kinds)
         shape = Shape(
-            inputs=outputs + channels * (not self.spectral) + context_channels,
-            outputs=outputs,
+            inputs=channels * (1 if self.spectral else VIEWS) + context_channels,
+            outputs=channels,
             grid=self.grid,
             periodic=periodic,
         )
@@ -73,11 +72,11 @@ class LearnedSteering(nn.Module):
         spread = torch.sqrt(u**2 * process.variance + sig**2)
         x = (z - u * process.mean) / spread
         if not self.spectral:
-            # The part of each mode that is signal, in three colours from the data's to white.
+            # The part of each mode that is signal: white, and halfway to the data's colour.
             signal = u * process.variance.sqrt() / spread
             amplitude = (process.c * process.variance).sqrt()
             colour = (amplitude / amplitude.max()).sqrt()
-            filters = (signal * colour**2, signal * colour, signal)
+            filters = (signal * colour, signal)
             norms = [f.square().sum(axes, keepdim=True).sqrt() + 1e-6 for f in filters]
             # And the field itself, as a Gaussian would denoise it: thresholds act on its values.
             estimate = self.centre + process.c.sqrt() * (
@@ -94,11 +93,10 @@ class LearnedSteering(nn.Module):
             out = self.network(x, process.level(tau).expand(len(z)))
         out = out.to(z.dtype, memory_format=torch.contiguous_format)
         if not self.spectral:
-            plain, low, lower = self.basis.analyze(out, z.shape[2:]).chunk(FILTERS, 1)
             # A field of size 1 must give size 1 to each of the modes that count at this clock.
             w = process.weights(tau) + 1e-12
             count = w.sum(axes, keepdim=True) / w.square().sum(axes, keepdim=True).sqrt()
-            out = count * (plain + signal * (low + colour * lower))
+            out = count * self.basis.analyze(out, z.shape[2:])
         gaussian, scale = process.gaussian(z, tau)
         return gaussian + scale * out
 

@@ -14,7 +14,7 @@ from fdm.model.model import Model
 from fdm.model.settings import Settings
 from fdm.sampling.sampler import Sampler
 
-FORMAT = 1
+FORMAT = 2
 AVERAGE = "model."  # the prefix of the averaged weights in the state dict
 
 
@@ -47,7 +47,8 @@ def read(path: Path) -> dict:
         raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint") from error
     require(isinstance(checkpoint, dict) and "fdm" in checkpoint, f"{path} is not from fdm")
     found = checkpoint["fdm"]["format"]
-    require(found == FORMAT, f"{path} has format {found} and this fdm reads {FORMAT}; upgrade fdm")
+    remedy = "upgrade fdm" if found > FORMAT else "train again in another folder"
+    require(found == FORMAT, f"{path} has format {found} and this fdm reads {FORMAT}; {remedy}")
     return checkpoint
 
 

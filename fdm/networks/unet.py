@@ -85,6 +85,7 @@ class UNet(nn.Module):
         self.embed = LevelEmbedding(EMBEDDING)
         self.first = Conv(shape.inputs, width, shape, self.patch)
         self.first_film = FiLM(EMBEDDING, width)
+        # On a periodic axis no edge tells the convolutions where they are.
         self.position = nn.Parameter(channels_last(torch.zeros(1, width, *grid)))
         self.strides, widths = [], [width]
         while (halved := halving(grid, 4))[1] != grid:
