@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import h5py
 import numpy as np
@@ -20,15 +19,11 @@ import psutil
 import torch
 from jsonargparse import auto_cli
 from lightning import Callback
+from mnist_quality import evaluations, quality, race, sweep
 from torch.utils.flop_counter import FlopCounterMode
 
-import fdm
 from fdm.commands.fit import parse
-from fdm.data.mnist import MD5, MnistSdf, cached_distances, read_idx
-from fdm.evaluation.features import FeatureDistance
-from fdm.evaluation.sample_report import subset
-from fdm.sampling import integrators
-from fdm.sampling.noise import Noise
+from fdm.diffusion.steering import VIEWS
 
 GPU = torch.cuda.is_available()
 
@@ -61,95 +56,6 @@ def command(*arguments: object) -> tuple[float, float]:
     return time.perf_counter() - began, peak / 1e9
 
 
-def judge(root: Path | None) -> FeatureDistance:
-    """ResNet-18 distance to the first 10,000 training digits."""
-    train, test = (cached_distances(read_idx(MnistSdf(root=root).find(name))) for name in MD5)
-    distance = FeatureDistance("resnet18", [train[:10000]])
-    print(f"Floor, 1,000 test digits: {distance(subset(test, 1000)):.2f}")
-    return distance
-
-
-def quality(runs: list[Path], root: Path | None = None) -> None:
-    """The ResNet-18 distance of 1,000 samples of each run."""
-    distance = judge(root)
-    for run in runs:
-        print(f"{run}: {distance(fdm.load(run).sample(1000)[:, None]):.2f}", flush=True)
-
-
-def evaluations(
-    run: Path,
-    root: Path | None = None,
-    counts: tuple[int, ...] = (4, 8, 16, 32, 250),
-    samplers: tuple[str, ...] = (
-        "multistep",
-        "flow",
-        "exponential",
-        "euler",
-        "DDIM",
-        "DDPM",
-        "Heun",
-    ),
-) -> None:
-    """Quality against network evaluations, beside those azula samplers that allow gamma > 0."""
-    import azula.sample
-    from peers import AzulaDenoiser
-
-    distance, model = judge(root), fdm.load(run)
-    denoiser = AzulaDenoiser(model.process, model.steering.bind(bf16=True))
-
-    def peer(name: str, count: int) -> np.ndarray:
-        steps = count // 2 if name == "Heun" else count - 1
-        sampler = getattr(azula.sample, f"{name}Sampler")(denoiser, steps=steps, silent=True)
-        torch.manual_seed(0)
-        parts = Noise([[0]], rows=1000, device=model.device).normal(model.process.c.shape).split(64)
-        z = [sampler(part) for part in parts]
-        if name != "Heun":
-            z = [denoiser(part, torch.zeros(())).mean for part in z]
-        return model.space.decode(torch.cat(z), model.given(None), model.layout.grid).cpu().numpy()
-
-    for name in samplers:
-        for count in counts:
-            options = {"integrator": name, "steps": count, "bf16": True}
-            options |= {"spacing": "uniform"} if name == "euler" else {}
-            samples = (
-                model.sample(1000, **options)[:, None] if name.islower() else peer(name, count)
-            )
-            print(f"{name}, {count} evaluations: {distance(samples):.2f}", flush=True)
-
-
-def race(steps: int, root: Path | None = None, out: Path = Path("runs/race")) -> None:
-    """The demo for `steps`, against the paper's process and sampler for ten times as many."""
-    paper = "--model.gamma=0.05 --model.schedule.kind=cosine --model.times=uniform"
-    paper += " --sampler.integrator=euler --sampler.spacing=uniform --sampler.steps=250"
-    distance = judge(root)
-    for name, count, options in ("fdm", steps, []), ("paper", 10 * steps, paper.split()):
-        options += [f"--trainer.max_steps={count}", f"--trainer.default_root_dir={out / name}"]
-        taken = command("fit", "--config=configs/demo.yaml", "--preview.num=0", *options)[0]
-        score = distance(fdm.load(out / name).sample(1000, bf16=True)[:, None])
-        print(f"{name}: {count} steps in {taken:.0f} s with start-up, distance {score:.2f}")
-
-
-def sweep(steps: int, root: Path | None = None, out: Path = Path("runs/race")) -> None:
-    """One change at a time from the demo's defaults."""
-    distance = judge(root)
-    for change in "", "gamma=0.5", "gamma=0.05", "times=uniform":
-        run = out / (change or "fdm")
-        options = [f"--trainer.max_steps={steps}", f"--trainer.default_root_dir={run}"]
-        command(
-            "fit",
-            "--config=configs/demo.yaml",
-            "--preview.num=0",
-            *options,
-            *[f"--model.{change}"] * bool(change),
-        )
-        for power in [integrators.POWER] if change else [7, integrators.POWER, 50]:
-            with mock.patch.object(integrators, "POWER", power):
-                score = distance(fdm.load(run).sample(1000, bf16=True)[:, None])
-            print(
-                f"{change or 'defaults'}, steps uniform in tau^(1/{power}): {score:.2f}", flush=True
-            )
-
-
 class Stopwatch(Callback):
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -173,14 +79,14 @@ def speed(recipe: str = "configs/demo.yaml", root: Path | None = None) -> None:
     """The trainer against a bare loop, a fine grid against a coarse one, and --help."""
     step, module, data = time_steps(recipe, 200, *[f"--data.root={root}"] * bool(root))
     network, optimizer = module.steering.network, module.configure_optimizers()
-    x = torch.randn(data.batch_size, 4, *module.steering.grid, device=module.device)
+    x = torch.randn(data.batch_size, VIEWS, *module.steering.grid, device=module.device)
     level = torch.rand(len(x), device=module.device)
 
     def bare() -> None:
         optimizer.zero_grad()
         with torch.autocast(x.device.type, torch.bfloat16, enabled=module.bf16):
             out = network(x, level)
-        (out.float() - x[:, 1:]).square().mean().backward()
+        (out.float() - x[:, :1]).square().mean().backward()
         optimizer.step()
 
     loop = float(np.median([seconds(bare, 1) for _ in range(100)]))

@@ -81,7 +81,7 @@ def show(name: str, scores: list[list[float]]) -> None:
     )
 
 
-def table(samples: int = 2000, seeds: int = 3, steps: int = 1000) -> None:
+def table(samples: int = 5000, seeds: int = 3, steps: int = 6000) -> None:
     """Rows: distance, weight, spread within components over all modes, strays."""
     figure, grid = figures.panels(2, 5, 2.6, 2.1)
     places = [*grid[:, :4].flat, *grid[:, 4]]
@@ -112,20 +112,24 @@ def steering_error(model: Model, steering: Steering, clocks: list[float], weight
     return float(np.mean(errors))
 
 
-def dimension(sizes: tuple[int, ...] = (50, 150, 500), steps: int = 1000) -> None:
+def dimension(sizes: tuple[int, ...] = (50, 150, 500), seeds: int = 3, steps: int = 6000) -> None:
     """Each model's error in its own norm: Euclidean for ND, and that of L2 for the others."""
-    for name, config in PAPER.items():
-        errors = []
-        for size in sizes:
+    figure, grid = figures.panels(1, len(PAPER), 2.8, 2.6)
+    for axes, (name, config) in zip(grid[0], PAPER.items(), strict=True):
+        errors = np.empty((len(sizes), seeds))
+        for index, seed in np.ndindex(errors.shape):
+            size = sizes[index]
             label = f"{name}, T = 1" + f", D = {size}" * (size != 500)
-            model = train(label, [f"--config={config}", f"--data.dimension={size}"], 0, steps)
+            model = train(label, [f"--config={config}", f"--data.dimension={size}"], seed, steps)
             weights = torch.ones(()) if name == "ND" else model.process.c
-            errors.append(
-                steering_error(
-                    model, model.steering.bind(), uniform_grid(model.process, 250)[:-1], weights
-                )
-            )
-        print("|", name, "|", " | ".join(f"{error:.3g}" for error in errors), "|", flush=True)
+            clocks = uniform_grid(model.process, 250)[:-1]
+            errors[index, seed] = steering_error(model, model.steering.bind(), clocks, weights)
+        cells = [f"{row.mean():.3g} ({row.min():.2g} to {row.max():.2g})" for row in errors]
+        print("|", " | ".join([name, *cells]), "|", flush=True)
+        axes.plot(sizes, errors, ".", color="gray")
+        axes.plot(sizes, errors.mean(1))
+        axes.set(title=name, xlabel="D", ylabel="steering error", ylim=(0, None))
+    figures.save(figure, OUT / "paper-dimension.png")
 
 
 def proposition(run: Path, samples: int = 2000) -> None:

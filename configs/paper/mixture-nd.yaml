@@ -15,5 +15,5 @@ sampler: {integrator: euler, spacing: uniform, steps: 250, start: reference, lan
 saving: {patience: 0}
 trainer:
   default_root_dir: runs/paper/mixture-nd
-  max_steps: 1000
+  max_steps: 6000
   val_check_interval: 1000

@@ -1,0 +1,185 @@
+"""The MNIST-SDF experiments of benchmark.py, scored by the ResNet-18 feature distance."""
+
+import csv
+import itertools
+import math
+import sys
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import fdm
+from fdm.commands import fit
+from fdm.data.mnist import MD5, MnistSdf, cached_distances, read_idx
+from fdm.diffusion.process import Process
+from fdm.evaluation.features import FeatureDistance
+from fdm.evaluation.sample_report import subset
+from fdm.model.model import Model
+from fdm.networks import Shape, UNet
+from fdm.sampling import integrators
+from fdm.sampling.noise import Noise
+
+SAMPLES = 1000
+TUNING_SEED = 100  # so that no reported sample had a say in the defaults
+SAMPLERS = "flow", "multistep", "exponential", "euler", "DDIM", "DDPM", "Heun"
+PAPER = [
+    "--model.gamma=0.05",
+    "--model.schedule.kind=cosine",
+    "--model.times=uniform",
+    "--sampler={integrator: euler, spacing: uniform, steps: 250}",
+]
+BLIND = f"--model.network={__name__}.Blind"
+CHANGES = {
+    "defaults": [],
+    "gamma 0.5": ["--model.gamma=0.5"],
+    "gamma 0.05": ["--model.gamma=0.05"],
+    "times uniform": ["--model.times=uniform"],
+    "times flat": [],
+    "times narrow": [],
+    "no estimate": [BLIND, "--model.network_args={channel: 0}"],
+    "no coloured state": [BLIND, "--model.network_args={channel: 1}"],
+    "no white state": [BLIND, "--model.network_args={channel: 2}"],
+}
+LEVELS = {  # quantile functions of the training level
+    "times flat": lambda q: q,
+    "times narrow": lambda q: torch.acos(1 - 2 * q) / math.pi,
+}
+
+
+class Blind(UNet):
+    """The U-Net without one of its inputs."""
+
+    def __init__(self, shape: Shape, *, channel: int) -> None:
+        super().__init__(shape)
+        self.register_buffer("seen", (torch.arange(shape.inputs) != channel).view(-1, 1, 1))
+
+    def forward(self, x: Tensor, level: Tensor) -> Tensor:
+        return super().forward(x * self.seen, level)
+
+
+def judge(root: Path | None, tuning: bool = False) -> FeatureDistance:
+    """The distance to the first 10,000 training digits, or for tuning to the last 10,000."""
+    train, test = (cached_distances(read_idx(MnistSdf(root=root).find(name))) for name in MD5)
+    distance = FeatureDistance("resnet18", [train[-10000:] if tuning else train[:10000]])
+    real = subset(train[:-10000] if tuning else test, SAMPLES)
+    print(f"Floor, {SAMPLES:,} other digits: {distance(real):.2f}", flush=True)
+    return distance
+
+
+def digits(model: Model, seed: int, **options: object) -> np.ndarray:
+    return model.sample(SAMPLES, seed=seed, bf16=True, **options)[:, None]
+
+
+def summary(values: list[float], places: int = 2) -> str:
+    """The mean, and its standard error if there are several."""
+    error = np.std(values) / math.sqrt(max(1, len(values) - 1))
+    return f"{np.mean(values):.{places}f}" + f" ± {error:.{places}f}" * (len(values) > 1)
+
+
+def train(run: Path, steps: int, seed: int, options: list[str]) -> tuple[Model, float, float]:
+    """The demo's model, the seconds in its training steps, and its validation loss."""
+    run = run.with_name(f"{run.name.replace(' ', '-')}-{steps}-{seed}")
+    settings = {
+        "config": "configs/demo.yaml",
+        "seed_everything": seed,
+        "preview.num": 0,
+        "trainer.max_steps": steps,
+        "trainer.val_check_interval": steps,
+        "trainer.log_every_n_steps": steps,
+        "trainer.default_root_dir": run,
+    }
+    with redirect_stdout(sys.stderr):
+        fit.main([*(f"--{key}={value}" for key, value in settings.items()), *options])
+    with (run / "metrics.csv").open() as file:
+        (row,) = csv.DictReader(file)
+    seconds = steps * MnistSdf().batch_size / float(row["train/examples_per_second"])
+    return fdm.load(run, trust=[__name__]), seconds, float(row["val/loss"])
+
+
+def quality(runs: list[Path], root: Path | None = None, seeds: int = 3) -> None:
+    """The distance of each run's samples."""
+    distance = judge(root)
+    for run in runs:
+        scores = [distance(digits(fdm.load(run), seed)) for seed in range(seeds)]
+        print(f"{run}: {summary(scores)}", flush=True)
+
+
+def peer_digits(model: Model, seed: int, *, name: str, count: int) -> np.ndarray:
+    """From a sampler of azula, on fdm's step grid, with `count` evaluations."""
+    import azula.sample
+    from peers import AzulaDenoiser
+
+    denoiser = AzulaDenoiser(model.process, model.steering.bind(bf16=True))
+    steps = count // 2 if name == "Heun" else count - 1
+    sampler = getattr(azula.sample, f"{name}Sampler")(denoiser, steps=steps, silent=True)
+    torch.manual_seed(seed)
+    start = Noise([[seed]], rows=SAMPLES, device=model.device).normal(model.process.c.shape)
+    z = [sampler(part) for part in start.split(64)]
+    if name != "Heun":
+        z = [denoiser(part, torch.zeros(())).mean for part in z]
+    return model.space.decode(torch.cat(z), model.given(None), model.layout.grid).cpu().numpy()
+
+
+def evaluations(
+    run: Path,
+    root: Path | None = None,
+    counts: tuple[int, ...] = (4, 8, 16, 32, 250),
+    samplers: tuple[str, ...] = SAMPLERS,
+    seeds: int = 3,
+) -> None:
+    """Quality against network evaluations, beside those azula samplers that allow gamma > 0."""
+    distance, model = judge(root), fdm.load(run)
+    for name in samplers:
+        for count in counts:
+            draw = partial(peer_digits, name=name, count=count)
+            if name.islower():
+                draw = partial(digits, integrator=name, steps=count)
+            scores = [distance(draw(model, seed)) for seed in range(seeds)]
+            print(f"{name}, {count} evaluations: {summary(scores)}", flush=True)
+
+
+def race(
+    ours: tuple[int, ...] = (700, 900, 1100),
+    paper: tuple[int, ...] = (6000, 9000),
+    root: Path | None = None,
+    seeds: int = 2,
+    out: Path = Path("runs/race"),
+) -> None:
+    """The demo against the paper's process and sampler, with one training for each step count."""
+    distance = judge(root)
+    for name, budgets, options in ("fdm", ours, []), ("paper", paper, PAPER):
+        for steps, seed in itertools.product(budgets, range(seeds)):
+            model, seconds, _ = train(out / name, steps, seed, options)
+            score = distance(digits(model, seed))
+            print(f"{name}, seed {seed}: {steps} steps in {seconds:.0f} s, {score:.2f}", flush=True)
+
+
+def sweep(
+    steps: int,
+    root: Path | None = None,
+    seeds: int = 2,
+    changes: tuple[str, ...] = tuple(CHANGES),
+    out: Path = Path("runs/sweep"),
+) -> None:
+    """One change at a time from the demo's defaults, on digits that no other score uses."""
+    distance, usual = judge(root, tuning=True), Process.training_clock
+    for name in changes:
+
+        def clock(process: Process, q: Tensor, _: str, name: str = name) -> Tensor:
+            level = LEVELS[name](q)
+            return process.unstretch(process.lowest + level * (process.highest - process.lowest))
+
+        with mock.patch.object(Process, "training_clock", clock if name in LEVELS else usual):
+            runs = [train(out / name, steps, seed, CHANGES[name]) for seed in range(seeds)]
+        # Losses compare only at the same rates and clocks.
+        same = name == "defaults" or BLIND in CHANGES[name]
+        loss = f", validation loss {summary([run[2] for run in runs], 4)}" * same
+        for power in [integrators.POWER, *[7, 50] * (name == "defaults")]:
+            with mock.patch.object(integrators, "POWER", power):
+                scores = [distance(digits(run[0], TUNING_SEED + k)) for k, run in enumerate(runs)]
+            print(f"{name}, steps uniform in tau^(1/{power}): {summary(scores)}{loss}", flush=True)
