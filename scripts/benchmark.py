@@ -76,8 +76,9 @@ def time_steps(config: str, steps: int, *options: str) -> tuple[float, object, o
 
 
 def speed(recipe: str = "configs/demo.yaml", root: Path | None = None) -> None:
-    """The trainer against a bare loop, a fine grid against a coarse one, and --help."""
-    step, module, data = time_steps(recipe, 200, *[f"--data.root={root}"] * bool(root))
+    """The trainer against a bare loop and other paths, a fine grid against a coarse one, --help."""
+    options = [f"--data.root={root}"] * bool(root)
+    step, module, data = time_steps(recipe, 200, *options)
     network, optimizer = module.steering.network, module.configure_optimizers()
     x = torch.randn(data.batch_size, VIEWS, *module.steering.grid, device=module.device)
     level = torch.rand(len(x), device=module.device)
@@ -100,6 +101,11 @@ def speed(recipe: str = "configs/demo.yaml", root: Path | None = None) -> None:
     coarse, fine = (seconds(lambda n=n: module.model.sample(64, grid=(n, n))) for n in (64, 256))
     print(f"64 samples: {coarse:.2f} s at 64, {fine:.2f} s at 256, ratio {fine / coarse:.2f}")
     print(f"fdm --help: {min(command('--help')[0] for _ in range(3)):.2f} s")
+    for change in "bf16=false", "compile=true":
+        began = clock()
+        other = time_steps(recipe, 60, *options, f"--model.{change}")[0]
+        start = clock() - began - 60 * other
+        print(f"{change}: {other / step:.2f} times the step, after {start:.0f} s of start-up")
 
 
 def paper(ours: str = "configs/mnist.yaml", root: Path | None = None, batch_size: int = 32) -> None:
