@@ -79,6 +79,25 @@ def test_spectral_layers_commute_with_shifts_on_an_odd_periodic_grid():
     torch.testing.assert_close(found[0].roll(1, 2), found[1], atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("grid", [(8,), (2, 6), (8, 6), (4, 2, 6)])
+def test_spectral_layers_invert_only_hermitian_spectra_and_keep_the_cpus_result(grid):
+    class Strict(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func in (torch.fft.irfft, torch.fft.irfftn):
+                forward = torch.fft.rfft if func is torch.fft.irfft else torch.fft.rfftn
+                axes = {key: kwargs[key] for key in ("dim", "norm") if key in kwargs}
+                errors.append(float((forward(result, **axes) - args[0]).abs().max()))
+            return result
+
+    torch.manual_seed(0)
+    layer, x, errors = Spectral(2, 3, 3, grid), torch.randn(1, 2, *grid), []
+    with torch.no_grad(), Strict():
+        ours, plain = layer(x), layer.conv(x)
+    torch.testing.assert_close(ours, plain)
+    assert errors[0] < 1e-6 and errors[1] > 1e-3
+
+
 def test_the_fno_does_not_wrap_an_open_axis():
     assert FNO(Shape(inputs=1, outputs=1, grid=(33, 16), periodic=(False, True))).frame.grid == (
         38,

@@ -2,16 +2,35 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, silu
+from torch.overrides import TorchFunctionMode
 
 from fdm.diffusion.basis import Basis, centres, corner
 from fdm.diffusion.steering import Shape
 from fdm.networks.layers import FiLM, LevelEmbedding, zeroed
 from fdm.networks.unet import CONVOLUTIONS
+
+
+class PortableInverse(TorchFunctionMode):
+    """SpectralConv inverts spectra that are not Hermitian, for which CUDA defines no result.
+
+    This spells out what the CPU does, so that a checkpoint is one model on every device.
+    """
+
+    def __torch_function__(
+        self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        if func is not torch.fft.irfftn or not kwargs:
+            return func(*args, **(kwargs or {}))
+        x, norm = args[0], kwargs["norm"]
+        for axis in kwargs["dim"][:-1]:
+            x = torch.fft.ifft(x, dim=axis, norm=norm)
+        imaginary = nn.functional.pad(x.imag[..., 1:-1], (1, 1))  # the grid is even
+        return torch.fft.irfft(torch.complex(x.real, imaginary), norm=norm)
 
 
 class Spectral(nn.Module):
@@ -26,7 +45,7 @@ class Spectral(nn.Module):
         self.conv = SpectralConv(inputs, outputs, kept, factorization=None)
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):  # FFTs have no bf16
+        with torch.autocast(x.device.type, enabled=False), PortableInverse():  # FFTs have no bf16
             return self.conv(x.float())
 
 
