@@ -11,8 +11,8 @@ import fdm
 from fdm.evaluation import features
 from fdm.evaluation.distances import energy_terms, energy_test, sliced_wasserstein, wasserstein
 from fdm.evaluation.ensembles import Calibration
+from fdm.evaluation.feature_report import FeatureScore
 from fdm.evaluation.report import Report
-from fdm.evaluation.sample_report import add_feature_distance
 from fdm.evaluation.samples import compare, gaussian_fit, memorisation
 
 
@@ -103,7 +103,7 @@ def test_the_floor_of_a_feature_distance_is_set_against_as_many_samples(weights)
     """200 fields seem far better than the first 20 of them."""
     samples, train = (smooth_fields(n, (8, 8), n)[:, None] for n in (200, 300))
     report = Report({})
-    add_feature_distance(report, "resnet18", weights, samples, train, samples[:20])
+    FeatureScore("resnet18", weights, train).add(report, samples, samples[:20])
     scores = report.metrics["resnet18_distance"]
     assert (scores["samples"], scores["floor_samples"]) == (200, 20)
     assert scores["distance"] < 0.5 * scores["floor"]

@@ -13,9 +13,10 @@ from fdm.commands.parsing import call
 from fdm.data.base import FieldData, Split
 from fdm.errors import FdmError, first_line, require
 from fdm.evaluation.ensemble_report import calibrate, ensemble_report
+from fdm.evaluation.feature_report import FeatureScore
 from fdm.evaluation.features import Name
 from fdm.evaluation.report import Report, Table
-from fdm.evaluation.sample_report import MAX_VALUES, add_feature_distance, sample_report
+from fdm.evaluation.sample_report import MAX_VALUES, sample_report
 from fdm.layout import spread_out
 from fdm.model.checkpoint import open_run, restore
 from fdm.model.model import Model
@@ -161,11 +162,11 @@ def evaluate(
         num = num or min(source.judged_samples, max(64, MAX_VALUES // model.layout.size))
         require_memory(80 * num * model.layout.size, f"judging {num:,} samples", "lower --num")
         drawn = with_progress(model.stream(num, **options))
+        score = features and FeatureScore(features, weights, source.examples.train.fields)
         samples = model.layout.from_file(np.concatenate([*drawn]))
         report = judge_samples(model, samples, source, held_out)
-        if features:
-            train = source.examples.train.fields
-            add_feature_distance(report, features, weights, samples, train, held_out.fields)
+        if score:
+            score.add(report, samples, held_out.fields)
     report.metrics |= {
         "step": checkpoint["global_step"],
         "split": split,

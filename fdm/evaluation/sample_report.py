@@ -1,18 +1,14 @@
 """The report on a model's samples."""
 
-from pathlib import Path
-
 import numpy as np
 
 from fdm.evaluation import figures
-from fdm.evaluation.features import NETWORKS, FeatureDistance, Name
 from fdm.evaluation.report import Report, Table, with_error
 from fdm.evaluation.samples import compare, gaussian_fit, memorisation
 from fdm.layout import Stack, spread_out
 from fdm.model.prior import Prior
 
 MAX_VALUES = 2**24
-REFERENCE = {"resnet18": 10000, "inception": 50000, "fid": 50000}
 
 
 def subset(stack: Stack, count: int) -> np.ndarray:
@@ -100,35 +96,3 @@ def sample_report(
         ("moments", "Pointwise mean and standard deviation.", figures.moments(shown, layout)),
     ]
     return report
-
-
-def add_feature_distance(
-    report: Report,
-    name: Name,
-    weights: Path | None,
-    samples: np.ndarray,
-    train: Stack,
-    held_out: Stack,
-) -> None:
-    count = min(len(train), REFERENCE[name])
-    parts = (train[np.arange(k, min(k + 1000, count))] for k in range(0, count, 1000))
-    distance, unseen = FeatureDistance(name, parts, weights), subset(held_out, len(samples))
-    # Fewer fields score worse, so the floor says nothing about a larger number of samples.
-    found = {number: distance(samples[:number]) for number in {len(samples), len(unseen)}}
-    scores = {
-        "network": NETWORKS[name] + (f"; weights from {weights.name}" if weights else ""),
-        "reference": f"masks at 64 x 64 of {count:,} training fields, upsampled by their series",
-        "samples": len(samples),
-        "distance": found[len(samples)],
-        "floor_samples": len(unseen),
-        "floor": distance(unseen),
-        "distance_at_floor_samples": found[len(unseen)],
-    }
-    report.metrics["fid" if name == "fid" else f"{name}_distance"] = scores
-    rows = [
-        *(["fdm", f"{number:,}", f"{found[number]:.3f}"] for number in sorted(found)[::-1]),
-        ["floor (held-out fields)", f"{len(unseen):,}", f"{scores['floor']:.3f}"],
-    ]
-    explanation = f"Features: {scores['network']}. Reference: {scores['reference']}."
-    title = "FID" if name == "fid" else f"Frechet distance of {name} features"
-    report.tables.append(Table(title, explanation, ["", "count", "distance"], rows))
