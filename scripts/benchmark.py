@@ -3,13 +3,11 @@
 It uses a GPU if there is one. `--root` is a folder with MNIST's idx files.
 """
 
-import gc
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,14 +16,17 @@ import numpy as np
 import psutil
 import torch
 from jsonargparse import auto_cli
-from lightning import Callback
+from lightning import Callback, Trainer
 from mnist_quality import evaluations, quality, race, sweep
 from torch.utils.flop_counter import FlopCounterMode
 
+import fdm
 from fdm.commands.fit import parse
 from fdm.diffusion.steering import VIEWS
 
 GPU = torch.cuda.is_available()
+STRIDE = 10 if GPU else 1  # steps between readings of the clock, which waits for a GPU
+SAMPLES = 1024 if GPU else 64
 
 
 def clock() -> float:
@@ -60,8 +61,9 @@ class Stopwatch(Callback):
     def __init__(self) -> None:
         self.times: list[float] = []
 
-    def on_train_batch_end(self, *_: object) -> None:
-        self.times.append(clock())
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
+        if trainer.global_step % STRIDE == 0:
+            self.times.append(clock())
 
 
 def time_steps(config: str, steps: int, *options: str) -> tuple[float, object, object]:
@@ -72,7 +74,8 @@ def time_steps(config: str, steps: int, *options: str) -> tuple[float, object, o
     planned.callbacks, planned.limit_val_batches = [*kept, watch], 0
     planned.fit(parts.model, datamodule=parts.datamodule)
     module = parts.model.to(planned.strategy.root_device)
-    return float(np.median(np.diff(watch.times)[steps // 4 :])), module, parts.datamodule
+    warm = np.diff(watch.times)[len(watch.times) // 4 :]
+    return float(np.median(warm)) / STRIDE, module, parts.datamodule
 
 
 def speed(recipe: str = "configs/demo.yaml", root: Path | None = None) -> None:
@@ -90,7 +93,11 @@ def speed(recipe: str = "configs/demo.yaml", root: Path | None = None) -> None:
         (out.float() - x[:, :1]).square().mean().backward()
         optimizer.step()
 
-    loop = float(np.median([seconds(bare, 1) for _ in range(100)]))
+    def stride() -> None:
+        for _ in range(STRIDE):
+            bare()
+
+    loop = float(np.median([seconds(stride, 1) for _ in range(100 // STRIDE)])) / STRIDE
     with FlopCounterMode(display=False) as counter:
         bare()
     print(f"Step: {1e3 * step:.1f} ms, bare loop {1e3 * loop:.1f} ms, ratio {step / loop:.2f}")
@@ -98,8 +105,9 @@ def speed(recipe: str = "configs/demo.yaml", root: Path | None = None) -> None:
     square = torch.randn(size, size, device=module.device, dtype=precision)
     rate, peak = counter.get_total_flops() / step, 2 * size**3 / seconds(lambda: square @ square)
     print(f"Arithmetic: {rate / 1e12:.3f} TFLOP/s, {rate / peak:.0%} of a large matrix product's")
-    coarse, fine = (seconds(lambda n=n: module.model.sample(64, grid=(n, n))) for n in (64, 256))
-    print(f"64 samples: {coarse:.2f} s at 64, {fine:.2f} s at 256, ratio {fine / coarse:.2f}")
+    draw = partial(module.model.sample, SAMPLES, bf16=module.bf16)
+    coarse, fine = (seconds(partial(draw, grid=(n, n))) for n in (64, 256))
+    print(f"Samples: {coarse:.2f} s at 64, {fine:.2f} s at 256, ratio {fine / coarse:.2f}")
     print(f"fdm --help: {min(command('--help')[0] for _ in range(3)):.2f} s")
     for change in "bf16=false", "compile=true":
         began = clock()
@@ -108,34 +116,35 @@ def speed(recipe: str = "configs/demo.yaml", root: Path | None = None) -> None:
         print(f"{change}: {other / step:.2f} times the step, after {start:.0f} s of start-up")
 
 
-def paper(ours: str = "configs/mnist.yaml", root: Path | None = None, batch_size: int = 32) -> None:
-    """Training time and sampling speed against the paper's network, from a few steps of each.
+def paper(
+    ours: str = "configs/mnist.yaml",
+    root: Path | None = None,
+    batch_size: int = 32,
+    out: Path = Path("runs/benchmark"),
+) -> None:
+    """Our whole run and sampler, against the paper's network extrapolated from a few steps.
 
     The paper's batch is 32. A smaller one fits on a CPU, and understates its training time.
     """
-    found = []
-    for config, steps in (ours, 40), ("configs/paper/mnist.yaml", 12 if GPU else 4):
-        options = [f"--data.root={root}"] * bool(root) + [f"--data.batch_size={batch_size}"] * bool(
-            found
-        )
-        planned = parse([f"--config={config}"])
-        step, module, data = time_steps(config, steps, *options)
-        count, sampler = 256 if GPU else data.batch_size, planned.config_init.sampler
-        keys, short = (
-            [[k] for k in range(count)],
-            replace(sampler, steps=2, langevin=0, bf16=module.bf16),
-        )
-        two = seconds(partial(module.model.draw, keys, short, (64, 64)), 2)
-        found.append((step * planned.trainer.max_steps, count / (two / 2 * sampler.steps)))
-        print(
-            f"{config}: {step:.3f} s a step, {found[-1][0] / 60:,.1f} minutes, "
-            f"{found[-1][1]:.4g} samples/s"
-        )
-        del module, planned
-        gc.collect()
+    if out.exists():
+        sys.exit(f"{out} exists, and a resumed run would seem too fast; choose another --out")
+    options = [f"--data.root={root}"] * bool(root)
+    training = command("fit", f"--config={ours}", *options, f"--trainer.default_root_dir={out}")[0]
+    draw = partial(fdm.load(out).sample, SAMPLES, grid=(64, 64), bf16=True)
+    rate = SAMPLES / seconds(draw)
+    print(f"{ours}: {training / 60:.1f} minutes, {rate:.4g} samples/s", flush=True)
+
+    config = "configs/paper/mnist.yaml"
+    planned = parse([f"--config={config}"])
+    step, module, _ = time_steps(config, 4 * STRIDE, *options, f"--data.batch_size={batch_size}")
+    count, steering = 256 if GPU else batch_size, module.model.steering.bind(bf16=True)
+    z = torch.randn(count, *module.model.process.c.shape, device=module.device)
+    # Only its network's passes are counted, in our precision, and without its Langevin steps.
+    their_rate = count / seconds(lambda: steering(z, 1.0)) / planned.config_init.sampler.steps
+    their_training = step * planned.trainer.max_steps
+    print(f"{config}: {their_training / 60:,.0f} minutes, {their_rate:.4g} samples/s")
     print(
-        f"Training: 1/{found[1][0] / found[0][0]:,.0f}. "
-        f"Sampling: {found[0][1] / found[1][1]:,.0f} times."
+        f"Training: 1/{their_training / training:,.0f}. Sampling: {rate / their_rate:,.0f} times."
     )
 
 

@@ -26,7 +26,7 @@ from fdm.sampling.noise import Noise
 
 SAMPLES = 1000
 TUNING_SEED = 100  # so that no reported sample had a say in the defaults
-SAMPLERS = "flow", "multistep", "exponential", "euler", "DDIM", "DDPM", "Heun"
+SAMPLERS = "flow", "multistep", "exponential", "euler", "DDIM", "DDPM", "PC", "Ito", "Heun"
 PAPER = [
     "--model.gamma=0.05",
     "--model.schedule.kind=cosine",
@@ -110,18 +110,16 @@ def quality(runs: list[Path], root: Path | None = None, seeds: int = 3) -> None:
 
 
 def peer_digits(model: Model, seed: int, *, name: str, count: int) -> np.ndarray:
-    """From a sampler of azula, on fdm's step grid, with `count` evaluations."""
+    """From a sampler of azula, on fdm's step grid, with at most `count` evaluations."""
     import azula.sample
     from peers import AzulaDenoiser
 
     denoiser = AzulaDenoiser(model.process, model.steering.bind(bf16=True))
-    steps = count // 2 if name == "Heun" else count - 1
+    steps = (count - 1) // (2 if name in ("Heun", "PC") else 1)
     sampler = getattr(azula.sample, f"{name}Sampler")(denoiser, steps=steps, silent=True)
     torch.manual_seed(seed)
     start = Noise([[seed]], rows=SAMPLES, device=model.device).normal(model.process.c.shape)
-    z = [sampler(part) for part in start.split(64)]
-    if name != "Heun":
-        z = [denoiser(part, torch.zeros(())).mean for part in z]
+    z = [denoiser(sampler(part), torch.zeros(())).mean for part in start.split(64)]
     return model.space.decode(torch.cat(z), model.given(None), model.layout.grid).cpu().numpy()
 
 

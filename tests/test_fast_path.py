@@ -1,4 +1,4 @@
-"""The fast paths give the plain path's results, and a step never waits for its device."""
+"""The fast paths give the plain path's results, and a step reads no value back."""
 
 import copy
 from types import SimpleNamespace
@@ -51,7 +51,7 @@ def test_the_network_compiles_to_one_graph_with_the_same_gradients(run):
 
 @pytest.mark.parametrize("widest", [None, (1.0, 7e5)])
 def test_a_training_step_reads_no_value_back(run, widest):
-    """Fake tensors have no values, so whatever would wait for a GPU fails on them."""
+    """Fake tensors have no values, so .item() and NumPy, which would wait for a GPU, fail."""
     model = fdm.load(run).cpu()
     model.process.widest = widest
     batch = {"number": 0, "fields": torch.from_numpy(smooth_fields(4, (13, 18))[:, None])}

@@ -22,7 +22,8 @@ from fdm.posterior.solve import STEPS as POSTERIOR_STEPS
 from fdm.resources import require_memory
 
 ODD_SIZE = 20
-BATCH_VALUES = 2**22  # a default batch holds at most this many values on the output grid
+# The most modes on the band, and values on the output grid, that a default batch holds.
+CPU_BATCH, GPU_BATCH = (2**16, 2**22), (2**20, 2**25)
 
 
 @dataclass
@@ -133,8 +134,8 @@ class Model(Prior):
 
     def batch_size(self, grid: Sequence[int]) -> int:
         values = self.layout.channels * math.prod(grid)
-        cells = 2**16 if self.device.type == "cpu" else 2**20
-        return max(1, min(cells // math.prod(self.space.band), BATCH_VALUES // values, 1024))
+        modes, room = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
+        return max(1, min(modes // math.prod(self.space.band), room // values, 1024))
 
     def _conditions(self, condition: Any) -> tuple[Callable[[np.ndarray], Tensor | None], bool]:
         """A reader of the conditions of given cases, and whether there is a stack of them."""
