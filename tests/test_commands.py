@@ -16,6 +16,7 @@ import pytest
 from helpers import fit_arguments, smooth_fields, succeed
 
 import fdm
+from fdm.commands.fit import parse
 from fdm.data import mnist
 from fdm.data.mixture import Mixture
 
@@ -111,6 +112,14 @@ def test_the_mixtures_scores_pass_exact_samples_and_fail_an_untrained_network(tm
     succeed("evaluate", tmp_path, "--num=300")
     scores = json.loads((tmp_path / "evaluation/metrics.json").read_text())["data_scores"]
     assert scores["stray"] > 0.01 or scores["spread_highest"] > 1.5
+
+
+def test_network_arguments_have_one_type_however_they_are_written():
+    values = {"width": 64, "rate": 0.5, "whole": 2.0, "film": False, "sizes": [8, 8], "act": "gelu"}
+    dotted = [f"--model.network_args.{key}={str(value).lower()}" for key, value in values.items()]
+    for options in dotted, [f"--model.network_args={json.dumps(values)}"]:
+        found = parse(["--config=configs/demo.yaml", *options]).model.settings.network_args
+        assert repr(sorted(found.items())) == repr(sorted(values.items()))
 
 
 def test_help_does_not_import_torch():

@@ -6,6 +6,8 @@ from fdm.diffusion.covariance import Covariance
 from fdm.diffusion.schedule import Schedule
 from fdm.errors import require
 
+Plain = bool | int | float | list | dict | None | str  # an untyped dict would keep "false" as text
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -34,7 +36,7 @@ class Settings:
     linear: bool = True
     tau_min: float | None = None
     network: str = "fdm.networks.UNet"
-    network_args: dict = field(default_factory=dict)
+    network_args: dict[str, Plain] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require(0 <= self.gamma <= 1, f"gamma is {self.gamma}; it must lie in [0, 1]")
