@@ -29,6 +29,8 @@ def test_a_model_trained_through_nccl_samples_alike_on_both(network, fields_file
     model = fdm.load(tmp_path).cpu()
     np.testing.assert_allclose(posterior, model.sample(2, observed=observed, noise=0.1), atol=0.05)
     on_cpu = model.sample(8)
+    np.testing.assert_allclose(plain, on_cpu, atol=0.01)
+    np.testing.assert_allclose(fast, plain, atol=0.1)
     for parameter in model.steering.network.last.parameters():
         parameter.zero_()
     effect = np.std(model.sample(8) - on_cpu)  # all that the network adds to a Gaussian
