@@ -105,7 +105,8 @@ def quality(runs: list[Path], root: Path | None = None, seeds: int = 3) -> None:
     """The distance of each run's samples."""
     distance = judge(root)
     for run in runs:
-        scores = [distance(digits(fdm.load(run), seed)) for seed in range(seeds)]
+        model = fdm.load(run)
+        scores = [distance(digits(model, seed)) for seed in range(seeds)]
         print(f"{run}: {summary(scores)}", flush=True)
 
 
@@ -169,8 +170,7 @@ def sweep(
     for name in changes:
 
         def clock(process: Process, q: Tensor, _: str, name: str = name) -> Tensor:
-            level = LEVELS[name](q)
-            return process.unstretch(process.lowest + level * (process.highest - process.lowest))
+            return process.clock_at(LEVELS[name](q))
 
         with mock.patch.object(Process, "training_clock", clock if name in LEVELS else usual):
             runs = [train(out / name, steps, seed, CHANGES[name]) for seed in range(seeds)]

@@ -145,7 +145,10 @@ class Process(nn.Module):
         """The quantiles q of the training clocks: uniform in t, or bell-shaped in the level."""
         if times == "uniform":
             return self.schedule.clock(q).clamp(min=self.tau_min)
-        level = q / 2 + torch.acos(1 - 2 * q) / (2 * math.pi)
+        return self.clock_at(q / 2 + torch.acos(1 - 2 * q) / (2 * math.pi))
+
+    def clock_at(self, level: Tensor) -> Tensor:
+        """The inverse of `level`."""
         return self.unstretch(self.lowest + level * (self.highest - self.lowest))
 
     def level(self, tau: Tensor) -> Tensor:
