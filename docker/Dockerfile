@@ -1,5 +1,6 @@
 # docker build -f docker/Dockerfile -t fdm .
-# docker run --gpus all --user "$(id -u)" -v "$PWD:/data" fdm fit --config configs/mnist.yaml
+# docker run --gpus all --shm-size 8g --user "$(id -u)" -v "$PWD:/data" fdm fit --config configs/mnist.yaml
+# Docker's own 64 MB of shared memory are too little for loader workers and NCCL.
 # torch's wheels bring the CUDA libraries, and the NVIDIA container runtime brings the driver.
 FROM nvidia/cuda:13.0.1-base-ubuntu24.04
 

@@ -1,20 +1,34 @@
 """Forced diffusion models: distributions over functions, and posteriors of inverse problems."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fdm.errors import FdmError
-
-if TYPE_CHECKING:
-    from fdm.model.checkpoint import load
-    from fdm.posterior.operators import Blur, Downsample, Matrix, Points
-
-__all__ = ["Blur", "Downsample", "FdmError", "Matrix", "Points", "load"]
+_HOMES = {
+    "api.fitting": ["fit"],
+    "api.judging": ["evaluate"],
+    "api.writing": ["write"],
+    "diffusion.covariance": ["Covariance"],
+    "diffusion.schedule": ["Schedule"],
+    "errors": ["FdmError", "Interrupted"],
+    "model.model": ["Model", "load"],
+    "posterior.operators": ["Blur", "Downsample", "Matrix", "Points"],
+    "sampling.sampler": ["Sampler"],
+    "training.callbacks.preview": ["Preview"],
+    "training.loggers": ["Wandb"],
+    "training.module": ["ForcedDiffusion"],
+}
+__all__ = sorted(name for names in _HOMES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:
-    """Import torch only when it is needed, so that `fdm --help` answers at once."""
-    if name not in __all__:
-        raise AttributeError(f"module 'fdm' has no attribute {name!r}")
-    module = "fdm.model.checkpoint" if name == "load" else "fdm.posterior.operators"
-    return getattr(importlib.import_module(module), name)
+    """Import torch and Lightning only when needed, so that `fdm --help` answers at once."""
+    if name in ("data", "networks"):
+        return importlib.import_module(f"fdm.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"fdm.{home}"), name)
+    raise AttributeError(f"module 'fdm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "data", "networks"]

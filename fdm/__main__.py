@@ -1,6 +1,4 @@
-import sys
-
-from fdm.cli import main
+from fdm.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    program()

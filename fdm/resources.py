@@ -1,17 +1,14 @@
 """Guards for disk, memory and signals."""
 
-import os
 import shutil
 import signal
-import uuid
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-import psutil
-
-from fdm.errors import FdmError, require
+from fdm.errors import require
 
 STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
@@ -19,35 +16,28 @@ STOP_SIGNALS = [
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that becomes `path` only once it is whole and on the disk."""
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+def handling_stops(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Python runs handlers in the main thread only, so in another this does nothing."""
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+    before = {number: signal.signal(number, handler) for number in numbers}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary.touch()
-        try:
-            yield temporary
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise FdmError(f"cannot write {path}: {error.strerror or error}") from error
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as temporary:
-        temporary.write_text(text, encoding="utf-8")
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
 
 
 @cache
 def memory_limit() -> int:
     """The machine's memory, or the lower limit that a scheduler or a container sets by cgroup."""
+    import psutil  # here, so that `fdm --help` need not wait for it
+
     limits, own = [psutil.virtual_memory().total], Path("/proc/self/cgroup")
     for line in own.read_text().splitlines() if own.exists() else []:
-        group = Path("/sys/fs/cgroup" + line.rpartition(":")[2])
-        files = [folder / "memory.max" for folder in (group, *group.parents)]
+        _, controller, name = line.split(":", 2)  # version 2 names no controller
+        group = Path(f"/sys/fs/cgroup/{controller}{name}")
+        limit = "memory.limit_in_bytes" if controller else "memory.max"
+        files = [folder / limit for folder in (group, *group.parents)]
         values = [file.read_text().strip() for file in files if file.is_file()]
         limits += [int(value) for value in values if value.isdigit()]
     return min(limits)

@@ -21,7 +21,7 @@ from mnist_quality import evaluations, quality, race, sweep
 from torch.utils.flop_counter import FlopCounterMode
 
 import fdm
-from fdm.commands.fit import parse
+from fdm.cli.fit import parse
 from fdm.diffusion.steering import VIEWS
 
 GPU = torch.cuda.is_available()
@@ -61,21 +61,19 @@ class Stopwatch(Callback):
     def __init__(self) -> None:
         self.times: list[float] = []
 
-    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: object, *_: object) -> None:
+        self.module = module
         if trainer.global_step % STRIDE == 0:
             self.times.append(clock())
 
 
 def time_steps(config: str, steps: int, *options: str) -> tuple[float, object, object]:
     """Seconds for a step of the real trainer, and its module and data."""
-    parts = parse([f"--config={config}", *options, f"--trainer.max_steps={steps}"])
-    planned, watch = parts.trainer, Stopwatch()
-    kept = [one for one in planned.callbacks if type(one).__name__ == "Progress"]
-    planned.callbacks, planned.limit_val_batches = [*kept, watch], 0
-    planned.fit(parts.model, datamodule=parts.datamodule)
-    module = parts.model.to(planned.strategy.root_device)
+    settings, watch = parse([f"--config={config}", *options]), Stopwatch()
+    quiet = {"run": None, "preview": None, "limit_val_batches": 0, "enable_progress_bar": False}
+    model = fdm.fit(**settings | quiet | {"max_steps": steps, "callbacks": [watch]})
     warm = np.diff(watch.times)[len(watch.times) // 4 :]
-    return float(np.median(warm)) / STRIDE, module, parts.datamodule
+    return float(np.median(warm)) / STRIDE, watch.module.to(model.device), model.data
 
 
 def speed(recipe: str = "configs/demo.yaml", root: Path | None = None) -> None:
@@ -140,8 +138,8 @@ def paper(
     count, steering = 256 if GPU else batch_size, module.model.steering.bind(bf16=True)
     z = torch.randn(count, *module.model.process.c.shape, device=module.device)
     # Only its network's passes are counted, in our precision, and without its Langevin steps.
-    their_rate = count / seconds(lambda: steering(z, 1.0)) / planned.config_init.sampler.steps
-    their_training = step * planned.trainer.max_steps
+    their_rate = count / seconds(lambda: steering(z, 1.0)) / planned["sampler"].steps
+    their_training = step * planned["max_steps"]
     print(f"{config}: {their_training / 60:,.0f} minutes, {their_rate:.4g} samples/s")
     print(
         f"Training: 1/{their_training / training:,.0f}. Sampling: {rate / their_rate:,.0f} times."

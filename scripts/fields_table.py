@@ -1,6 +1,5 @@
 """Train and judge four public data sets with the same defaults. docs/results.md names the files."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -8,20 +7,18 @@ import torch
 from jsonargparse import auto_cli
 
 import fdm
-from fdm.commands import evaluate, fit
 from fdm.diffusion.basis import Basis
-from fdm.evaluation import figures
 from fdm.evaluation.distances import sliced_wasserstein
-from fdm.evaluation.report import with_error
-from fdm.evaluation.sample_report import subset
 from fdm.evaluation.samples import gaussian_fit
-from fdm.model.checkpoint import open_run
+from fdm.plotting import figures
+from fdm.plotting.report import with_error
+from fdm.plotting.sample_report import subset
 
 SETS = {
-    "aemet": ["fields/aemet.csv"],
-    "darcy": ["fields/darcy_train_16.npz", "--data.key=y"],
-    "burgers": ["fields/burgers_train_16.npz", "--data.key=y", "--data.periodic=[2]"],
-    "f3": ["seismic/f3_sections.npz", "--data.key=crossline_*", "--data.patch=[32,32]"],
+    "aemet": ("fields/aemet.csv", {}),
+    "darcy": ("fields/darcy_train_16.npz", {"key": "y"}),
+    "burgers": ("fields/burgers_train_16.npz", {"key": "y", "periodic": [2]}),
+    "f3": ("seismic/f3_sections.npz", {"key": "crossline_*", "patch": [32, 32]}),
 }
 
 
@@ -48,25 +45,16 @@ def darcy_at_32(samples: np.ndarray, train: np.ndarray, test: np.ndarray) -> Non
 
 def main(data: Path, out: Path = Path("runs/fields")) -> None:
     figure, grid = figures.panels(2, len(SETS), 3.3, 2.8)
-    for column, (name, (file, *options)) in zip(grid.T, SETS.items(), strict=True):
-        run = out / name
-        fit.main(
-            [
-                "--config=configs/fields.yaml",
-                f"--data.path={data / file}",
-                f"--trainer.default_root_dir={run}",
-                *options,
-            ]
-        )
-        evaluate.evaluate(run)
-        scores = json.loads((run / "evaluation/metrics.json").read_text())
+    for column, (name, (file, options)) in zip(grid.T, SETS.items(), strict=True):
+        model = fdm.fit(data / file, run=out / name, **options)
+        scores = fdm.evaluate(model, out=out / name / "evaluation")
         for key in "sliced_wasserstein", "energy":
             cells = [
                 with_error(scores[row], key)
                 for row in ("fdm", "Gaussian fit", "floor", "advantage")
             ]
             print("|", " | ".join([name, key, *cells]), "|")
-        model, examples = fdm.load(run), evaluate.open_data(open_run(run)["fdm"], {}, []).examples
+        examples = model.data.examples
         real, samples = (
             subset(examples.test.fields, 9),
             model.sample(700 if name == "darcy" else 9)[:, None],

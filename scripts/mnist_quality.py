@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 import fdm
-from fdm.commands import fit
+from fdm.cli import fit
 from fdm.data.mnist import MD5, MnistSdf, cached_distances, read_idx
 from fdm.diffusion.process import Process
 from fdm.evaluation.features import FeatureDistance
-from fdm.evaluation.sample_report import subset
 from fdm.model.model import Model
 from fdm.networks import Shape, UNet
+from fdm.plotting.sample_report import subset
 from fdm.sampling import integrators
 from fdm.sampling.noise import Noise
 

@@ -10,16 +10,15 @@ from jsonargparse import auto_cli
 from torch import Tensor
 
 import fdm
-from fdm.commands import fit
+from fdm.cli import fit
 from fdm.data.mixture import Mixture
 from fdm.diffusion.mixture import GaussianMixture
 from fdm.diffusion.process import Steering
-from fdm.evaluation import figures
 from fdm.evaluation.distances import sliced_wasserstein
 from fdm.model.model import Model
+from fdm.plotting import figures
 from fdm.sampling.integrators import integrate, power_grid, uniform_grid
 from fdm.sampling.noise import Noise
-from fdm.sampling.sampler import draw
 
 OUT = Path("runs/paper/mixture")
 PAPER = {name: f"configs/paper/mixture-{name.lower()}.yaml" for name in ("ND", "HND", "FCN", "FNS")}
@@ -94,7 +93,7 @@ def table(samples: int = 5000, seeds: int = 3, steps: int = 6000) -> None:
         exact, noise = truth(model).steering(model.process), Noise([[0]], rows=samples)
         show(
             "  with the exact steering",
-            [score(fields(model, draw(model.process, exact, model.start, model.sampler, noise)))],
+            [score(fields(model, model.sampler.draw(model.process, exact, model.start, noise)))],
         )
         axes.plot(model.layout.axes[0].coordinates, drawn[0][:50, 0].T, linewidth=0.5)
         axes.set(title=name, ylim=(-11, 11))

@@ -20,8 +20,8 @@ from torch import Tensor
 from fdm.diffusion.mixture import GaussianMixture
 from fdm.diffusion.process import Process
 from fdm.diffusion.schedule import Schedule
-from fdm.evaluation import figures
 from fdm.evaluation.distances import sliced_wasserstein
+from fdm.plotting import figures
 from fdm.posterior.chains import tilted_langevin
 from fdm.posterior.measurement import Measurement
 from fdm.posterior.particles import GROUP

@@ -13,14 +13,14 @@ from peers import dps
 
 import fdm
 from fdm.data.mnist import MnistSdf
-from fdm.evaluation import figures
-from fdm.evaluation.ensemble_report import calibrate, simulate_measurement
 from fdm.evaluation.ensembles import Calibration
-from fdm.evaluation.report import with_error
-from fdm.layout import spread_out
+from fdm.evaluation.posteriors import calibrate, simulate_measurement
 from fdm.model.model import Model
+from fdm.plotting import figures
+from fdm.plotting.report import with_error
 from fdm.sampling.noise import Noise
 from fdm.sampling.sampler import Sampler
+from fdm.space.layout import spread_out
 
 NOISE = 0.01  # a third of a cell; the fields' standard deviation is 0.128
 TASKS = {

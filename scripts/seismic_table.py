@@ -8,13 +8,13 @@ from jsonargparse import auto_cli
 
 import fdm
 from fdm.data.seismic import Seismic
-from fdm.evaluation.ensemble_report import calibrate
 from fdm.evaluation.ensembles import Calibration
-from fdm.evaluation.report import with_error
-from fdm.layout import spread_out
+from fdm.evaluation.posteriors import calibrate
+from fdm.model.fitting import fit_statistics
 from fdm.model.settings import Settings
-from fdm.model.space import Space
-from fdm.model.statistics import fit_statistics
+from fdm.plotting.report import with_error
+from fdm.space.layout import spread_out
+from fdm.space.space import Space
 
 POINT = "relative_error", "mean_absolute_error", "crps"
 ENSEMBLE = *POINT, "mean_deviation", "spread_over_error", "coverage_50", "coverage_90"

@@ -11,7 +11,8 @@
 #SBATCH --open-mode=append
 set -u
 
-srun "${FDM:-.venv/bin/fdm}" fit "$@" \
+# --wait ends the other ranks if one fails, where NCCL would leave them waiting.
+srun --wait=60 "${FDM:-.venv/bin/fdm}" fit "$@" \
     --trainer.devices "$SLURM_NTASKS_PER_NODE" --trainer.num_nodes "$SLURM_JOB_NUM_NODES"
 status=$?
 

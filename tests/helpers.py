@@ -95,12 +95,12 @@ class Witness(Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if batch_idx == 0:
-            same = {**batch, "fields": torch.ones_like(batch["fields"])}
-            self.seen = {"fields": batch["fields"], "loss": module.training_step(same).item()}
+            same = batch._replace(fields=torch.ones_like(batch.fields))
+            self.seen = {"fields": batch.fields, "loss": module.training_step(same, 0).item()}
 
     def on_train_end(self, trainer, module):
         path = Path(trainer.default_root_dir) / f"rank{trainer.global_rank}.pt"
-        torch.save({**getattr(self, "seen", {}), "weights": module.state_dict()}, path)
+        torch.save({**getattr(self, "seen", {}), "weights": dict(module.named_parameters())}, path)
 
 
 class Tiny(torch.nn.Module):

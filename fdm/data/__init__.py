@@ -1,13 +1,9 @@
-"""Readers, writers and DataModules."""
+"""DataModules, their splits and their patches."""
 
-import importlib
-from typing import Any
+from fdm.data.arrays import Arrays
+from fdm.data.fields import Fields
+from fdm.data.mixture import Mixture
+from fdm.data.mnist import MnistSdf
+from fdm.data.seismic import Seismic
 
-_HOMES = {"Fields": "fields", "Mixture": "mixture", "MnistSdf": "mnist", "Seismic": "seismic"}
-
-
-def __getattr__(name: str) -> Any:
-    """The DataModules import Lightning, which sampling does not need."""
-    if name not in _HOMES:
-        raise AttributeError(f"module 'fdm.data' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"fdm.data.{_HOMES[name]}"), name)
+__all__ = ["Arrays", "Fields", "Mixture", "MnistSdf", "Seismic"]

@@ -1,37 +1,20 @@
-"""What all DataModules share: splits, and batches that depend only on the place in the run."""
+"""What all DataModules share: an opened data set, and its loaders."""
 
 import math
-import signal
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 from lightning import LightningDataModule
-from torch.utils.data import DataLoader, Dataset
 
+from fdm.classes import defaults, plain
+from fdm.data.batches import Batches, Split
 from fdm.errors import require
-from fdm.layout import Layout, Stack
-from fdm.resources import STOP_SIGNALS
+from fdm.space.layout import Layout
 
-VALIDATION_BATCHES = 16
-
-
-@dataclass
-class Split(Dataset):
-    fields: Stack
-    conditions: Stack | None = None
-
-    def __len__(self) -> int:
-        return len(self.fields)
-
-    def __getitem__(self, key: tuple[int, np.ndarray]) -> dict:
-        number, indices = key
-        batch = {"number": number, "fields": self.fields[indices]}
-        if self.conditions is not None:
-            batch["conditions"] = self.conditions[indices]
-        return batch
+HELD_OUT_BATCHES = 16
 
 
 @dataclass(kw_only=True)
@@ -52,32 +35,16 @@ class Examples:
     scale: float | None = None
 
 
-@dataclass
-class Order:
-    """Endless shuffled batches. Batch `number` is the same whenever and wherever it is drawn."""
+class Remembering(type):
+    """Instances keep the keywords that they were made with, so that a checkpoint can name them."""
 
-    size: int
-    batch_size: int
-    seed: int
-    numbers: range
-
-    def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
-        @lru_cache(maxsize=2)
-        def shuffle(epoch: int) -> np.ndarray:
-            return np.random.default_rng([self.seed, epoch]).permutation(self.size)
-
-        for number in self.numbers:
-            places = range(number * self.batch_size, (number + 1) * self.batch_size)
-            yield number, np.array([shuffle(p // self.size)[p % self.size] for p in places])
+    def __call__(cls, *values: Any, **arguments: Any) -> Any:
+        made = super().__call__(*values, **arguments)
+        made.arguments = defaults(cls) | arguments
+        return made
 
 
-def _ignore_signals(worker: int) -> None:
-    """Schedulers signal every process. Workers must live until the trainer has saved."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
-class FieldData(LightningDataModule):
+class FieldData(LightningDataModule, metaclass=Remembering):
     """A data set of fields. Subclasses implement `open`.
 
     Args:
@@ -85,14 +52,14 @@ class FieldData(LightningDataModule):
         num_workers: Processes that read batches ahead.
     """
 
-    judged_samples = 1000  # what `fdm evaluate` draws by default
+    judged_samples = 1000  # what an evaluation draws by default
+    arguments: dict[str, Any]
 
     def __init__(self, *, batch_size: int = 32, num_workers: int = 0) -> None:
         super().__init__()
-        require(batch_size >= 1, f"data.batch_size is {batch_size}; it must be at least 1")
-        require(num_workers >= 0, f"data.num_workers is {num_workers}; it cannot be negative")
+        require(batch_size >= 1, f"`batch_size` is {batch_size}; it must be at least 1")
+        require(num_workers >= 0, f"`num_workers` is {num_workers}; it cannot be negative")
         self.batch_size, self.num_workers = batch_size, num_workers
-        self.seed, self.first_step = torch.initial_seed(), 0
         self.validation_batch = batch_size  # a run keeps its first, so that losses stay comparable
 
     def open(self) -> Examples:
@@ -106,37 +73,71 @@ class FieldData(LightningDataModule):
         """Figures that only this data set can compute, from (sample, channel, *grid)."""
         return {}
 
+    def source(self) -> dict:
+        """How to open this data again, from any working directory."""
+        kind = type(self)
+        name = f"fdm.data.{kind.__name__}" if kind.__module__.startswith("fdm.") else plain(kind)
+        arguments = {
+            key: Path(value) if value and key.endswith(("path", "root")) else value
+            for key, value in self.arguments.items()
+            if key not in ("fields", "condition")  # the arrays themselves
+        }
+        return {"class_path": name, "init_args": plain(arguments)}
+
+    def recipe(self) -> dict:
+        """What must stay the same for a resumed run to be the same run."""
+        examples = self.examples
+        return {
+            "class": type(self).__name__,
+            "shape": list(examples.layout.shape()),
+            "bases": list(examples.layout.kinds),
+            "condition": examples.condition_layout and list(examples.condition_layout.shape()),
+            "split": [len(examples.train), len(examples.validation)],
+            **examples.identity,
+        }
+
     def state_dict(self) -> dict:
-        step = self.trainer.global_step if self.trainer else 0
-        return {"step": step, "validation_batch": self.validation_batch}
+        return {"validation_batch": self.validation_batch}
 
     def load_state_dict(self, state_dict: dict) -> None:
-        self.first_step, self.validation_batch = state_dict["step"], state_dict["validation_batch"]
+        self.validation_batch = state_dict["validation_batch"]
 
-    def train_dataloader(self) -> DataLoader:
-        assert self.trainer
-        ranks, split = self.trainer.world_size, self.examples.train
-        done = self.first_step * self.trainer.accumulate_grad_batches * ranks
-        numbers = range(done + self.trainer.global_rank, 2**48, ranks)
-        order = Order(len(split), self.batch_size, self.seed, numbers)
-        return self._loader(split, order, self.num_workers)
-
-    def val_dataloader(self) -> DataLoader:
-        """The same batches each time. A small split is repeated, with other noise."""
-        assert self.trainer
-        ranks, split = self.trainer.world_size, self.examples.validation
-        numbers = range(
-            self.trainer.global_rank, ranks * math.ceil(VALIDATION_BATCHES / ranks), ranks
+    def train_dataloader(self) -> Batches:
+        """An epoch is one pass, rounded up to whole steps. A run that needs none has no end."""
+        trainer, split = self.trainer, self.examples.train
+        if trainer is None:
+            return self._batches(split, self.batch_size, len(split) / self.batch_size)
+        accumulate = trainer.accumulate_grad_batches
+        steps = math.ceil(len(split) / (self.batch_size * trainer.world_size * accumulate))
+        counts_epochs = (
+            trainer.max_epochs != -1
+            or trainer.min_epochs
+            or trainer.check_val_every_n_epoch
+            or trainer.limit_train_batches != 1.0
+            or trainer.reload_dataloaders_every_n_epochs
         )
-        return self._loader(split, list(Order(len(split), self.validation_batch, 0, numbers)), 0)
+        return Batches(
+            split=split,
+            batch_size=self.batch_size,
+            length=steps * accumulate if counts_epochs else None,
+            rank=trainer.global_rank,
+            ranks=trainer.world_size,
+            seed=getattr(trainer.lightning_module, "seed", 0),
+            workers=self.num_workers,
+            done=lambda: 0 if trainer.overfit_batches else trainer.global_step * accumulate,
+        )
 
-    def _loader(self, split: Split, order: Iterable, workers: int) -> DataLoader:
-        return DataLoader(
-            split,
-            batch_size=None,
-            sampler=order,
-            num_workers=workers,
-            worker_init_fn=_ignore_signals,
-            pin_memory=torch.cuda.is_available(),
-            generator=torch.Generator(),  # leaves the global stream alone
+    def val_dataloader(self) -> Batches:
+        """The same batches each time. A small split is repeated, with other noise."""
+        return self._batches(self.examples.validation, self.validation_batch, HELD_OUT_BATCHES)
+
+    def test_dataloader(self) -> Batches:
+        return self._batches(self.examples.test, self.validation_batch, HELD_OUT_BATCHES)
+
+    def _batches(self, split: Split, size: int, count: float) -> Batches:
+        trainer = self.trainer
+        rank, ranks = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+        length = math.ceil(count / ranks)
+        return Batches(
+            split=split, batch_size=size, length=length, rank=rank, ranks=ranks, counted=count
         )

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fdm.data.base import Examples, FieldData, Split
+from fdm.data.base import Examples, FieldData
+from fdm.data.batches import Split
 from fdm.data.patches import HELD_OUT, open_sections, split_patches
-from fdm.data.readers import SEGY, Array, Keys, open_arrays
 from fdm.errors import require
-from fdm.layout import MAX_AXIS, Axis, Layout
+from fdm.io.readers import IN_MEMORY, SEGY, Array, Keys, open_arrays
+from fdm.space.layout import MAX_AXIS, Axis, Layout, squeezed
 
 MIN_EXAMPLES = 4
 MAX_HELD_OUT = 2000
@@ -59,7 +60,7 @@ def _layout(arrays: list[Array], channel_axis: int | None, option: str) -> Layou
         require(other.shape == shape, f"{first} has shape {shape} and {other} has {other.shape}")
     variables = [[array.name or "samples", array.units] for array in arrays]
     if len(arrays) > 1:
-        require(not channel_axis, f"each key makes one channel, so leave out {option}")
+        require(not channel_axis, f"each key makes one channel, so leave out `{option}`")
         layout = Layout(axes=first.axes[1:], channels=len(arrays), channel_axis=1)
         return replace(layout, variables=variables, dtype=precision(arrays))
     if channel_axis is None and len(shape) > 2:
@@ -72,12 +73,12 @@ def _layout(arrays: list[Array], channel_axis: int | None, option: str) -> Layou
         require(
             short == ones and (ones or len(shape) < 5),
             f"axis {min(set(short) - set(ones), default=1)} of {first}, shape {shape}, could hold "
-            f"channels or be part of the grid; set {option} to their axis, or to 0 for none",
+            f"channels or be part of the grid; set `{option}` to their axis, or to 0 for none",
         )
         channel_axis = ones[0] if ones else 0
     require(
         -len(shape) < (channel_axis or 0) < len(shape),
-        f"{option} is {channel_axis}, and {first} has shape {shape}",
+        f"`{option}` is {channel_axis}, and {first} has shape {shape}",
     )
     axis = (channel_axis or 0) % len(shape)
     return Layout(
@@ -95,12 +96,45 @@ def _condition_layout(arrays: list[Array], target: Layout, channel_axis: int | N
     count, extra = len(target.axes), len(arrays[0].shape) - 1 - len(target.axes)
     if channel_axis is None:
         channel_axis = 0 if extra <= 0 else target.channel_axis
-    layout = _layout(arrays, channel_axis, "--data.condition_channel_axis")
+    layout = _layout(arrays, channel_axis, "condition_channel_axis")
     missing = count - len(layout.axes)
     require(missing >= 0, f"the condition {arrays[0]} has more axes than the target")
     if layout.channel_axis and layout.channel_axis > 1:
         layout = replace(layout, channel_axis=layout.channel_axis + missing)
     return replace(layout, axes=[Axis(size=1)] * missing + layout.axes)
+
+
+def open_like(
+    layout: Layout,
+    condition_layout: Layout | None,
+    fields: Any,
+    condition: Any,
+    keys: tuple[Keys, Keys] = (None, None),
+    **labels: Any,
+) -> Split:
+    """More examples of a known layout. Their conditions may be in the same file."""
+
+    def rows(source: Any, like: Layout, key: Keys) -> Rows:
+        arrays = open_arrays(source, key, preferred=[name for name, _ in like.variables], **labels)
+        for array in arrays:
+            shape = like.shape() if len(arrays) == 1 else like.grid
+            require(
+                squeezed(array.shape[1:]) == squeezed(shape) and array.scan,
+                f"the examples of {array} have shape {array.shape[1:]}, and training's had {shape}",
+            )
+            like.check_axes(array.axes[1:], array.path)
+        return Rows(arrays, like, np.arange(arrays[0].shape[0]))
+
+    found = Split(rows(fields, layout, keys[0]))
+    if condition_layout is None:
+        require(condition is None, "this model was not trained on pairs; leave out `condition`")
+        return found
+    named = isinstance(fields, str | Path) or hasattr(fields, "data_vars")
+    in_same = named and (keys[1] or condition_layout.variables[0][0] != "samples")
+    require(condition is not None or in_same, "held-out fields need their `condition`")
+    found.conditions = rows(fields if condition is None else condition, condition_layout, keys[1])
+    require(len(found.conditions) == len(found), "held-out fields and conditions differ in count")
+    return found
 
 
 class Fields(FieldData):
@@ -110,6 +144,7 @@ class Fields(FieldData):
         path: The file. Its first axis counts examples. With `patch`, a wildcard may name several.
         key: The array to read. Several keys make one channel each, or with `patch` more sections.
         condition_key: The array or arrays that each example is conditioned on.
+        condition_path: The file that holds them, if it is another.
         channel_axis: The axis of the array that holds channels, or 0 if none does.
         condition_channel_axis: The same for the condition.
         periodic: The axes of the array that are periodic. A whole circle of longitude is found.
@@ -125,6 +160,7 @@ class Fields(FieldData):
         path: Path | None = None,
         key: Keys = None,
         condition_key: Keys = None,
+        condition_path: Path | None = None,
         channel_axis: int | None = None,
         condition_channel_axis: int | None = None,
         periodic: list[int] | None = None,
@@ -135,38 +171,34 @@ class Fields(FieldData):
         **loading: Any,
     ) -> None:
         super().__init__(**loading)
-        require(path, "name your file with --data.path FILE")
-        self.path, self.test_path = Path(path or ""), test_path
+        self.given: tuple[Any, Any] = path, condition_path
+        self.path, self.test_path = Path(path or IN_MEMORY), test_path and Path(test_path)
         self.key, self.condition_key, self.patch = key, condition_key, patch
         self.channel_axis, self.condition_channel_axis = channel_axis, condition_channel_axis
         self.periodic, self.header, self.index_column = periodic, header, index_column
 
     def open(self) -> Examples:
+        require(self.given[0] is not None, "name your file with `path`")
         if self.patch:
-            return self._open_patches(self.patch)
-        whole, examples = self._open_file(self.path)
+            return self._open_patches(list(self.patch))
+        whole, examples = self._open(*self.given)
         count = len(whole)
         require(
             count >= MIN_EXAMPLES,
             f"{self.path} holds {count} example{'s' * (count > 1)} along its first axis and "
-            f"training needs {MIN_EXAMPLES}; to cut many from one section, set --data.patch",
+            f"training needs {MIN_EXAMPLES}; to cut many from one section, set `patch`",
         )
         parts = [self._select(whole, indices) for indices in self.partition(count)]
         if self.test_path:
-            test, other = self._open_file(self.test_path)
-            for ours, theirs in (
-                (examples.layout, other.layout),
-                (examples.condition_layout, other.condition_layout),
-            ):
-                if ours and theirs:
-                    require(
-                        ours.shape() == theirs.shape(),
-                        f"the examples of {self.test_path} have shape {theirs.shape()}, and "
-                        f"those of {self.path} have {ours.shape()}",
-                    )
-                    ours.check_axes(theirs.axes, self.test_path)
-            parts[2] = self._select(test, self.test_rows(len(test)))
+            parts[2] = self.open_test(self.test_path, examples)
         return replace(examples, train=parts[0], validation=parts[1], test=parts[2])
+
+    def open_test(self, path: Path, examples: Examples) -> Split:
+        require(not self.patch, "a test file does not work with `patch`")
+        layouts = examples.layout, examples.condition_layout
+        labels = {"header": self.header, "index_column": self.index_column}
+        test = open_like(*layouts, path, None, (self.key, self.condition_key), **labels)
+        return self._select(test, self.test_rows(path, len(test)))
 
     def partition(self, count: int) -> list[np.ndarray]:
         """Training, validation and test rows: a fixed random split."""
@@ -176,31 +208,30 @@ class Fields(FieldData):
         )
         return [np.sort(train), np.sort(validation), np.sort(test)]
 
-    def test_rows(self, count: int) -> np.ndarray:
+    def test_rows(self, path: Path, count: int) -> np.ndarray:
         return np.arange(count)
 
     def _select(self, whole: Split, indices: np.ndarray) -> Split:
         stacks: list[Any] = [whole.fields, whole.conditions]
         return Split(*(replace(rows, indices=indices) for rows in stacks if rows is not None))
 
-    def _open_file(self, path: Path) -> tuple[Split, Examples]:
+    def _open(self, source: Any, condition: Any) -> tuple[Split, Examples]:
         require(
-            path.suffix.lower() not in SEGY,
-            f"{path} holds seismic sections; cut examples from them with --data.patch [64,64]",
+            self.path.suffix.lower() not in SEGY,
+            f"{self.path} holds seismic sections; cut examples from them with `patch=[64,64]`",
         )
-        arrays = open_arrays(path, self.key, header=self.header, index_column=self.index_column)
-        layout = self._with_periodic(
-            _layout(arrays, self.channel_axis, "--data.channel_axis"), arrays
-        )
+        arrays = open_arrays(source, self.key, header=self.header, index_column=self.index_column)
+        layout = self._with_periodic(_layout(arrays, self.channel_axis, "channel_axis"), arrays)
         require(
             1 <= len(layout.axes) <= 3 and max(layout.grid) <= MAX_AXIS,
             f"{arrays[0]} has shape {arrays[0].shape}; after the first axis, which counts "
-            f"examples, fdm needs 1 to 3 axes of at most {MAX_AXIS} cells, or --data.patch",
+            f"examples, fdm needs 1 to 3 axes of at most {MAX_AXIS} cells, or `patch`",
         )
         everything = np.arange(arrays[0].shape[0])
         whole, condition_layout = Split(Rows(arrays, layout, everything)), None
-        if self.condition_key is not None:
-            given = open_arrays(path, self.condition_key)
+        if self.condition_key is not None or condition is not None:
+            holder = source if condition is None else condition
+            given = open_arrays(holder, self.condition_key, option="condition_key")
             require(
                 given[0].shape[0] == len(whole),
                 f"{arrays[0]} holds {len(whole):,} examples and {given[0]} holds "
@@ -228,7 +259,7 @@ class Fields(FieldData):
         chosen = {axis + count if axis < 0 else axis for axis in self.periodic}
         require(
             chosen <= set(numbers),
-            f"--data.periodic is {self.periodic}; the grid's axes in {arrays[0]} are {numbers}",
+            f"`periodic` is {self.periodic}; the grid's axes in {arrays[0]} are {numbers}",
         )
         axes = [
             replace(axis, basis="fourier" if number in chosen else "cosine")
@@ -237,14 +268,14 @@ class Fields(FieldData):
         return replace(layout, axes=axes)
 
     def _open_patches(self, patch: list[int]) -> Examples:
+        require(self.given[1] is None, "a condition does not work with `patch`")
         for name in "condition_key", "channel_axis", "periodic", "test_path":
-            require(not getattr(self, name), f"--data.{name} does not work with --data.patch")
+            require(not getattr(self, name), f"`{name}` does not work with `patch`")
         require(max(patch) <= MAX_AXIS, f"a patch can have at most {MAX_AXIS} cells on an axis")
         sections = open_sections(
-            str(self.path),
+            self.given[0],
             self.key,
             patch,
-            "--data.",
             header=self.header,
             index_column=self.index_column,
         )

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fdm.data.base import Examples, FieldData, Split
+from fdm.data.base import Examples, FieldData
+from fdm.data.batches import Split
 from fdm.diffusion.basis import Basis, centres
 from fdm.diffusion.covariance import Covariance
 from fdm.errors import require
-from fdm.layout import Axis, Layout
+from fdm.space.layout import Axis, Layout
 
 BASIS = Basis(("sine",))
 SCALE = math.pi**-0.5  # makes coefficients on [0, 1] equal the paper's on [0, pi]
@@ -34,8 +35,8 @@ class Mixture(FieldData):
         self, *, dimension: int = 500, weight: float = 0.1, size: int = 50000, **loading: Any
     ) -> None:
         super().__init__(**loading)
-        require(0 < weight < 1, f"data.weight is {weight}; it must lie between 0 and 1")
-        require(min(dimension, size) >= 2, "data.dimension and data.size must be at least 2")
+        require(0 < weight < 1, f"`weight` is {weight}; it must lie between 0 and 1")
+        require(min(dimension, size) >= 2, "`dimension` and `size` must be at least 2")
         self.dimension, self.weight, self.size = dimension, weight, size
         xi = math.pi * centres(8192)
         self.centre = BASIS.analyze(2 * (xi * (math.pi - xi)) ** 1.5 / SCALE, [dimension])

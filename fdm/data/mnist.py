@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import struct
 import tempfile
-import urllib.request
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,13 @@ from platformdirs import user_cache_path
 from scipy.ndimage import distance_transform_edt
 from tqdm import tqdm
 
-from fdm.data.base import Examples, FieldData, Split
-from fdm.data.readers import reading
+from fdm.data.base import Examples, FieldData
+from fdm.data.batches import Split
 from fdm.diffusion.basis import Basis
 from fdm.errors import FdmError, first_line, require
-from fdm.layout import Axis, Layout
-from fdm.resources import replacing
+from fdm.io.files import replacing
+from fdm.io.readers import reading
+from fdm.space.layout import Axis, Layout
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 EXCERPT = Path(__file__).with_name("mnist-5000-idx3-ubyte.gz")
@@ -99,8 +99,9 @@ class MnistSdf(FieldData):
         **loading: Any,
     ) -> None:
         super().__init__(**loading)
-        require(resolution >= SIZE, f"data.resolution is {resolution}; it must be at least {SIZE}")
-        self.root, self.excerpt, self.resolution, self.mirror = root, excerpt, resolution, mirror
+        require(resolution >= SIZE, f"`resolution` is {resolution}; it must be at least {SIZE}")
+        self.root, self.excerpt = root and Path(root), excerpt
+        self.resolution, self.mirror = resolution, mirror
 
     def open(self) -> Examples:
         if self.excerpt:
@@ -129,20 +130,20 @@ class MnistSdf(FieldData):
             for path in (folder / one for folder in [*folders, cache] for one in spellings):
                 if path.is_file():
                     return path
+            from torchvision.datasets import utils  # which takes a second
+
             try:
-                with urllib.request.urlopen(f"{self.mirror}/{name}.gz", timeout=20) as response:
-                    content = gzip.decompress(response.read())
-                if hashlib.md5(content, usedforsecurity=False).hexdigest() != MD5[name]:
-                    raise ValueError("wrong checksum")
+                with tempfile.TemporaryDirectory(dir=cache) as folder:
+                    utils.download_and_extract_archive(f"{self.mirror}/{name}.gz", folder)
+                    if not utils.check_integrity(Path(folder, name), MD5[name]):
+                        raise ValueError("wrong checksum")
+                    return Path(folder, name).replace(cache / name)
             except Exception as error:  # the network, HTTP and gzip fail in many ways
                 raise FdmError(
                     f"MNIST's {name} is not in {self.root or cache} and the download failed "
                     f"({first_line(error)}); connect to the internet, or put the idx files in a "
-                    "folder and pass --data.root FOLDER. configs/demo.yaml needs neither"
+                    "folder and pass it as `root`. configs/demo.yaml needs neither"
                 ) from error
-            with replacing(cache / name) as temporary:
-                temporary.write_bytes(content)
-        return cache / name
 
 
 def _shuffled(count: int) -> np.ndarray:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fdm.data.readers import CHUNK, SEGY, Array, Keys, open_arrays
 from fdm.errors import FdmError, require
-from fdm.layout import Axis
+from fdm.io.readers import CHUNK, SEGY, Array, Keys, open_arrays
+from fdm.space.layout import Axis
 
 HELD_OUT = 0.15  # the share for validation, and again for testing
 MAX_PATCHES = 2**20
@@ -73,18 +73,17 @@ class Patches:
         return axes
 
 
-def open_sections(
-    path: str, keys: Keys, patch: list[int], option: str, **labels: Any
-) -> list[Section]:
-    """The sections in the files that `path` matches. Axes before the patch's count sections."""
+def open_sections(source: Any, keys: Keys, patch: list[int], **labels: Any) -> list[Section]:
+    """The sections in the files that `source` matches. Axes before the patch's count sections."""
     require(
         1 <= len(patch) <= 3 and min(patch) >= 2,
-        f"{option}patch is {patch}; give 1 to 3 sizes of at least 2, such as [64,64]",
+        f"`patch` is {patch}; give 1 to 3 sizes of at least 2, such as [64,64]",
     )
     sections = []
-    for file in [path] if Path(path).exists() else sorted(glob.glob(path)) or [path]:
-        arrays = open_arrays(file, keys, option=option, **labels)
-        if len(patch) == 3 and Path(file).suffix.lower() in SEGY:
+    pattern = isinstance(source, str | Path) and not Path(source).exists()
+    for file in (pattern and sorted(glob.glob(str(source)))) or [source]:
+        arrays = open_arrays(file, keys, **labels)
+        if len(patch) == 3 and arrays[0].path.suffix.lower() in SEGY:
             require(
                 len({array.shape for array in arrays}) == 1,
                 f"the lines of {file} differ in length, so they form no volume; cut 2-D patches",
@@ -99,7 +98,7 @@ def open_sections(
     require(
         fitting,
         f"the patch {patch} does not fit into {sections[0].array}, whose sections have shape "
-        f"{sections[0].shape}; lower {option}patch",
+        f"{sections[0].shape}; lower `patch`",
     )
     return fitting
 

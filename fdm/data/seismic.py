@@ -58,6 +58,6 @@ class Seismic(Fields):
         require(len(parts[0]), f"{self.path} holds only test pairs; pass it as the test_path")
         return parts
 
-    def test_rows(self, count: int) -> np.ndarray:
-        split = stored_split(self.test_path or self.path)
+    def test_rows(self, path: Path, count: int) -> np.ndarray:
+        split = stored_split(path)
         return np.arange(count) if split is None else np.flatnonzero(split == 2)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -12,6 +12,15 @@ from fdm.diffusion.basis import Basis, corner
 from fdm.errors import require
 
 FLOOR = 1e-10  # of the largest eigenvalue; a mode without variance must not be divided by zero
+
+
+class Spectrum(Protocol):
+    """What fdm asks of a covariance, once, before training. The model then keeps the values."""
+
+    def spectrum(
+        self, basis: Basis, power: Tensor, band: Sequence[int], modes: Sequence[int]
+    ) -> Tensor:
+        """c on (channel, *modes), given the data's `power` on the modes of its own grid."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +42,9 @@ class Covariance:
     smoothness: float = 1.0
 
     def __post_init__(self) -> None:
+        require(
+            self.kind in ("empirical", "matern", "white"), f"no covariance is called {self.kind!r}"
+        )
         for name in "variance", "length", "smoothness":
             value = getattr(self, name)
             require(0 < value < math.inf, f"covariance.{name} is {value}; it must be positive")
@@ -40,7 +52,6 @@ class Covariance:
     def spectrum(
         self, basis: Basis, power: Tensor, band: Sequence[int], modes: Sequence[int]
     ) -> Tensor:
-        """c on (channel, *modes), given the data's `power` on the modes of its own grid."""
         k = basis.wavenumber(modes)
         c = torch.zeros(len(power), *modes, dtype=torch.float64)
         if self.kind == "matern":

@@ -32,6 +32,9 @@ class Schedule:
     speed: float = 1.0
 
     def __post_init__(self) -> None:
+        require(
+            self.kind in ("constant", "linear", "cosine"), f"no schedule is called {self.kind!r}"
+        )
         for name in "T", "beta", "slope", "speed":
             value = getattr(self, name)
             require(

@@ -1,14 +1,17 @@
 """The learned steering: a network between fixed, clock-dependent filters."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fdm.diffusion.basis import Basis
 from fdm.diffusion.process import Process, Steering
+from fdm.errors import require
 
 VIEWS = 3  # of each channel, for a network on a grid
 
@@ -51,7 +54,7 @@ class LearnedSteering(nn.Module):
         super().__init__()
         self.process, self.basis = process, basis
         self.register_buffer("centre", centre, persistent=False)
-        self.spectral = getattr(network, "spectral", False)
+        self.spectral = getattr(getattr(network, "func", network), "spectral", False)
         channels, *band = process.c.shape
         self.grid = tuple(band if self.spectral else map(working_size, band))
         periodic = tuple(kind == "fourier" for kind in basis.kinds)
@@ -61,7 +64,8 @@ class LearnedSteering(nn.Module):
             grid=self.grid,
             periodic=periodic,
         )
-        self.network = network(shape, **init_args)
+        ready = isinstance(network, nn.Module)
+        self.network: Any = copy.deepcopy(network) if ready else network(shape, **init_args)
 
     def forward(
         self, z: Tensor, tau: Tensor, context: Tensor | None = None, *, bf16: bool = False
@@ -91,6 +95,10 @@ class LearnedSteering(nn.Module):
             x = self.basis.synthesize(x, self.grid)
         with torch.autocast(z.device.type, torch.bfloat16, enabled=bf16):
             out = self.network(x, process.level(tau).expand(len(z)))
+        require(
+            out.shape[1:] == (z.shape[1], *self.grid),
+            f"the network returned {tuple(out.shape)}; it must return {(*z.shape[:2], *self.grid)}",
+        )
         out = out.to(z.dtype, memory_format=torch.contiguous_format)
         if not self.spectral:
             # A field of size 1 must give size 1 to each of the modes that count at this clock.

@@ -1,1 +1,1 @@
-"""Metrics and figures: arrays in, numbers or pictures out."""
+"""Arrays in, numbers out."""

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fdm.diffusion.basis import Basis
-from fdm.errors import FdmError, first_line
+from fdm.errors import FdmError, first_line, require
 
 Name = Literal["resnet18", "inception", "fid"]
 
@@ -35,18 +35,21 @@ class TimmFeatures(nn.Module):
 
         self.small = name == "resnet18"
         self.num_features = 256 if self.small else 2048  # torchmetrics reads this
-        options = {"features_only": True, "out_indices": [3]} if self.small else {"num_classes": 0}
-        self.network = timm.create_model(
-            NETWORKS[name].split(",")[0].removeprefix("timm/"),
-            pretrained=True,
-            pretrained_cfg_overlay={"file": str(weights)} if weights else None,
-            **options,  # type: ignore[arg-type]
-        )
+        model = NETWORKS[name].split(",")[0].removeprefix("timm/")
+        self.network: Any = timm.create_model(model, pretrained=not weights, num_classes=0)
+        if weights:
+            found = timm.models.load_checkpoint(self.network, str(weights), strict=False)
+            extra = [key for key in found.unexpected_keys if not key.startswith(("fc.", "Aux"))]
+            require(
+                not (found.missing_keys or extra),
+                f"it lacks {len(found.missing_keys)} tensors and has {len(extra)} others",
+            )
 
     def forward(self, images: Tensor) -> Tensor:
         x = images / 127.5 - 1
         if self.small:
-            return self.network(x)[0].mean((2, 3))
+            stages = {"indices": [3], "stop_early": True, "intermediates_only": True}
+            return self.network.forward_intermediates(x, **stages)[0].mean((2, 3))
         return self.network(nn.functional.interpolate(x, size=299, mode="bilinear"))
 
 
@@ -68,9 +71,10 @@ class FeatureDistance:
                 antialias=False,
             ).to("cuda" if torch.cuda.is_available() else "cpu")
         except Exception as error:  # downloads and weight files fail in many ways
+            remedy = "pass its own" if weights else "connect to the internet, or pass a file"
             raise FdmError(
-                f"cannot get the weights of {name} ({first_line(error)}); connect to the "
-                "internet, or pass a file with --weights"
+                f"cannot get the weights of {name} from {weights or 'their home'} "
+                f"({first_line(error)}); {remedy} as `weights`"
             ) from error
         for fields in reference:
             self._add(fields, real=True)

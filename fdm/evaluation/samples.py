@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fdm.evaluation.distances import energy_terms, energy_test, nearest, project, wasserstein
-from fdm.layout import Stack, spread_out
-from fdm.model.space import Space
-from fdm.model.statistics import principal_factors
+from fdm.model.fitting import principal_factors
+from fdm.space.layout import Stack, spread_out
+from fdm.space.space import Space
 
 RESAMPLES = 40
 COMPONENTS = 4

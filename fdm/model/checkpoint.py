@@ -1,20 +1,17 @@
-"""Find, read and check the checkpoints of a run folder. docs/runs.md describes the format."""
+"""Find, read, migrate and write checkpoints. docs/runs.md describes the format."""
 
-import sys
+import io
+import warnings
 import zipfile
-from collections.abc import Collection
 from pathlib import Path
 from pickle import UnpicklingError
 
 import torch
 
 from fdm.errors import FdmError, require
-from fdm.layout import Layout
-from fdm.model.model import Model
-from fdm.model.settings import Settings
-from fdm.sampling.sampler import Sampler
+from fdm.io.files import replacing
 
-FORMAT = 2
+FORMAT, OLDEST = 3, 2
 AVERAGE = "model."  # the prefix of the averaged weights in the state dict
 
 
@@ -35,20 +32,43 @@ def step_paths(run: Path) -> list[Path]:
     return sorted((run / "checkpoints").glob("step-" + "[0-9]" * 8 + ".ckpt"), reverse=True)
 
 
+def write(checkpoint: dict, path: Path) -> None:
+    content = io.BytesIO()  # torch would report a full disk as a bare RuntimeError
+    torch.save(checkpoint, content)
+    with replacing(path) as temporary:
+        temporary.write_bytes(content.getbuffer())
+
+
 def read(path: Path) -> dict:
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not check the checksums
-            if archive.testzip():
+            # Nor does it read an entry that a damaged attribute marks as a folder.
+            if archive.testzip() or any(entry.external_attr & 16 for entry in archive.filelist):
                 raise zipfile.BadZipFile
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except UnpicklingError as error:
         raise FdmError(f"{path} holds more than tensors and plain settings; not opened") from error
-    except (zipfile.BadZipFile, RuntimeError, EOFError) as error:
+    except PermissionError as error:
+        raise FdmError(f"cannot read {path}: {error.strerror}") from error
+    except Exception as error:  # each damaged byte of a zip file fails in its own way
         raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint") from error
-    require(isinstance(checkpoint, dict) and "fdm" in checkpoint, f"{path} is not from fdm")
+    return migrate(checkpoint, path)
+
+
+def migrate(checkpoint: dict, source: object) -> dict:
+    """Bring a checkpoint of any released format up to date, in place."""
+    require(isinstance(checkpoint, dict) and "fdm" in checkpoint, f"{source} is not from fdm")
     found = checkpoint["fdm"]["format"]
     remedy = "upgrade fdm" if found > FORMAT else "train again in another folder"
-    require(found == FORMAT, f"{path} has format {found} and this fdm reads {FORMAT}; {remedy}")
+    require(
+        OLDEST <= found <= FORMAT,
+        f"{source} has format {found} and this fdm reads {OLDEST} to {FORMAT}; {remedy}",
+    )
+    if found == 2 and "loops" in checkpoint:  # it counted a batch that was only fetched
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        for counts in progress["total"], progress["current"]:
+            counts["ready"] = counts["completed"]
+    checkpoint["fdm"]["format"] = FORMAT
     return checkpoint
 
 
@@ -57,40 +77,14 @@ def first_whole(paths: list[Path]) -> tuple[Path, dict]:
         try:
             return path, read(path)
         except DamagedCheckpoint as error:
-            print(f"{error}; trying the next one", file=sys.stderr)
+            warnings.warn(f"{error}; trying the next one", stacklevel=2)
     return paths[-1], read(paths[-1])
 
 
 def open_run(run: str | Path) -> dict:
     """A checkpoint file, or the checkpoint of a run folder that validated best."""
     run = Path(run)
-    require(run.exists(), f"there is no run {run}; give the folder that fdm fit wrote")
+    require(run.exists(), f"there is no run {run}; give the folder that training wrote")
     paths = [path for path in (run, best_path(run), *step_paths(run)) if path.is_file()]
-    require(paths, f"{run} holds no checkpoint; give the folder that fdm fit wrote")
+    require(paths, f"{run} holds no checkpoint; give the folder that training wrote")
     return first_whole(paths)[1]
-
-
-def restore(checkpoint: dict, trust: Collection[str] = ()) -> Model:
-    saved = checkpoint["fdm"]
-    with torch.random.fork_rng(devices=[]):  # initial weights must not use up the caller's stream
-        model = Model(
-            Settings.from_dict(saved["settings"]),
-            Layout.from_dict(saved["layout"]),
-            saved["condition_layout"] and Layout.from_dict(saved["condition_layout"]),
-            saved["statistics"],
-            sampler=Sampler(**saved["sampler"]),
-            trust=[trust] if isinstance(trust, str) else list(trust or ()),
-        )
-    weights = checkpoint["state_dict"].items()
-    model.load_state_dict({k.removeprefix(AVERAGE): v for k, v in weights if k.startswith(AVERAGE)})
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    return model.requires_grad_(False).eval().to(device)
-
-
-def load(run: str | Path, *, trust: Collection[str] = ()) -> Model:
-    """Open a run folder or a checkpoint for sampling, on a GPU if there is one.
-
-    Args:
-        trust: Modules outside fdm that the run may import its network from.
-    """
-    return restore(open_run(run), trust)

@@ -3,23 +3,34 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from fdm.errors import require
-from fdm.layout import squeezed
+from fdm.classes import plain, require_stored
+from fdm.errors import FdmError, require
+from fdm.io.files import require_no_input
+from fdm.model import checkpoint as checkpoints
+from fdm.model.checkpoint import AVERAGE, FORMAT
 from fdm.model.observation import Observation
 from fdm.model.prior import Prior
+from fdm.model.settings import Settings, built
 from fdm.posterior.operators import Operator
 from fdm.posterior.solve import STEPS as POSTERIOR_STEPS
 from fdm.resources import require_memory
+from fdm.sampling.noise import seeded
+from fdm.sampling.sampler import Sampler
+from fdm.space.layout import Layout, squeezed
+from fdm.space.statistics import Statistics
 
 ODD_SIZE = 20
 # The most modes on the band, and values on the output grid, that a default batch holds.
@@ -35,6 +46,12 @@ class Ensemble:
     batches: Iterator[np.ndarray]
     observation: Observation | None = None
 
+    def with_progress(self) -> Iterator[np.ndarray]:
+        with tqdm(desc="Sampling", total=math.prod(self.leading), unit="sample", delay=1) as bar:
+            for batch in self.batches:
+                bar.update(len(batch))
+                yield batch
+
     def gather(self) -> np.ndarray:
         first = next(self.batches)
         whole = np.empty((math.prod(self.leading), *first.shape[1:]), first.dtype)
@@ -46,6 +63,12 @@ class Ensemble:
 
 
 class Model(Prior):
+    """A trained model, as `fdm.fit` and `fdm.load` return it."""
+
+    name, step = "fdm", 0  # of the run, and of its training
+    origin: dict  # the run's recipe, and how to open its data again
+    data: Any = None  # the DataModule, if this process trained the model
+
     def sample(self, num: int = 1, **options: Any) -> np.ndarray:
         """`num` samples as one array, (num, *shape) or (conditions, num, *shape).
 
@@ -73,7 +96,8 @@ class Model(Prior):
         method: str = "auto",
         batch_size: int | None = None,
         devices: int = 1,
-        **sampler: Any,
+        sampler: Sampler | None = None,
+        **changes: Any,
     ) -> Ensemble:
         """Samples in batches. Sample i depends on the seed, and not on num, batch_size or devices.
 
@@ -85,11 +109,12 @@ class Model(Prior):
             operator: The linear map from a field to the values. By default the identity.
             method: The sampler of the boosted posterior: "auto", "particles", "chains" or
                 "langevin".
-            sampler: Changes to the run's `Sampler`, such as steps=16.
+            sampler: Another `Sampler` than the model's.
+            changes: Changes to the sampler, such as steps=16.
         """
         for name, value in ("num", num), ("batch_size", batch_size), ("devices", devices):
-            require(value is None or value >= 1, f"{name} is {value}; it must be at least 1")
-        require(seed >= 0, f"seed is {seed}; it cannot be negative")
+            require(value is None or value >= 1, f"`{name}` is {value}; it must be at least 1")
+        require(seed >= 0, f"`seed` is {seed}; it cannot be negative")
         sizes = self.layout.check_grid(None if grid is None else list(grid))
         values = self.layout.channels * math.prod(sizes)
         batch = min(batch_size or self.batch_size(sizes), 2**20)
@@ -97,15 +122,15 @@ class Model(Prior):
         require_memory(
             24 * values * min(batch, num) + 32 * matrices,
             f"a batch on the grid {list(sizes)}",
-            "lower --grid or --batch_size",
+            "lower `grid` or `batch_size`",
         )
         if observed is not None:
             require(
-                not {"integrator", "spacing"} & set(sampler),
+                not {"integrator", "spacing"} & set(changes),
                 "a posterior has its own integrator and spacing; leave those options out",
             )
-            sampler = {"steps": POSTERIOR_STEPS, **sampler}
-        settings = replace(self.sampler, **sampler)
+            changes = {"steps": sampler.steps if sampler else POSTERIOR_STEPS, **changes}
+        settings = built(type(sampler or self.sampler), vars(sampler or self.sampler) | changes)
         conditions, stacked = self._conditions(condition)
         leading = (np.shape(condition)[0], num) if stacked else (num,)
         observation = None
@@ -120,10 +145,10 @@ class Model(Prior):
         if observed is None:
             require(
                 noise is None and operator is None,
-                "a noise level or an operator was given without --observed values",
+                "a noise level or an operator was given without `observed` values",
             )
         else:
-            require(not stacked, "with --observed, give one condition and not a stack")
+            require(not stacked, "with `observed`, give one condition and not a stack")
             given = conditions(np.zeros(1, int))
             observation = Observation(
                 self, observed, noise, operator, sizes, given, settings, method, batch
@@ -131,6 +156,37 @@ class Model(Prior):
             batch = observation.group_size or batch
         batches = self._run(job, math.prod(leading), batch, devices)
         return Ensemble(leading, sizes, batches, observation)
+
+    def save(self, path: str | Path) -> None:
+        """Write one file, which `fdm.load` and the commands open."""
+        require_no_input(Path(path), self.sources)
+        checkpoints.write(self.checkpoint(), Path(path))
+
+    def checkpoint(self) -> dict:
+        return {
+            "global_step": self.step,
+            "pytorch-lightning_version": version("lightning"),  # load_from_checkpoint reads it
+            "state_dict": self.state_dict(prefix=AVERAGE),
+            "fdm": self.blueprint(),
+        }
+
+    def blueprint(self) -> dict:
+        """Tensors and plain values from which the model is rebuilt."""
+        return {
+            "format": FORMAT,
+            "settings": plain(self.settings),
+            "layout": asdict(self.layout),
+            "condition_layout": self.condition_layout and asdict(self.condition_layout),
+            "statistics": {k: v for k, v in vars(self.statistics).items() if v is not None},
+            "sampler": plain(self.sampler),
+            **self.origin,
+        }
+
+    @property
+    def sources(self) -> list[str]:
+        """The files that the model was trained and is tested on."""
+        arguments = self.origin["data"]["init_args"]
+        return [value for name, value in arguments.items() if name.endswith("path") and value]
 
     def batch_size(self, grid: Sequence[int]) -> int:
         values = self.layout.channels * math.prod(grid)
@@ -141,12 +197,12 @@ class Model(Prior):
         """A reader of the conditions of given cases, and whether there is a stack of them."""
         layout = self.condition_layout
         if layout is None:
-            require(condition is None, "this model was not trained on pairs; leave out --condition")
+            require(condition is None, "this model was not trained on pairs; leave out `condition`")
             return lambda cases: None, False
         shape = layout.shape()
         require(
             condition is not None,
-            f"this model was trained on pairs and needs --condition, of shape {shape}",
+            f"this model was trained on pairs and needs `condition`, of shape {shape}",
         )
         if not hasattr(condition, "rows"):  # a lazy array from a file stays on the disk
             condition = torch.as_tensor(np.array(condition, float)).numpy()
@@ -180,7 +236,7 @@ class Model(Prior):
         models = [self] * devices
         if self.device.type == "cuda" and devices > 1:
             count = torch.cuda.device_count()
-            require(devices <= count, f"devices is {devices}, and this machine has {count} GPUs")
+            require(devices <= count, f"`devices` is {devices}, and this machine has {count} GPUs")
             torch.linalg.cholesky(torch.eye(1, device=self.device))  # load it before the threads do
             models = [copy.deepcopy(self).to(f"cuda:{index}") for index in range(devices)]
 
@@ -196,3 +252,52 @@ class Model(Prior):
                     yield from (pool.map if devices > 1 else map)(run, models, starts)
 
         return batches()
+
+
+def rebuild(
+    saved: dict,
+    trust: Collection[str] | None,
+    network: Any = None,
+    sampler: Sampler | None = None,
+    **changes: Any,
+) -> Model:
+    """An untrained model from a blueprint. `trust` None imports whatever network it names."""
+    settings = Settings(**saved["settings"])
+    if sampler is None:
+        require_stored(saved["sampler"], "sampler")
+    with seeded(0):
+        model = Model(
+            settings if network is None else replace(settings, network=network),
+            Layout.from_dict(saved["layout"]),
+            saved["condition_layout"] and Layout.from_dict(saved["condition_layout"]),
+            Statistics(**saved["statistics"]),
+            sampler=sampler or built(Sampler, saved["sampler"] | changes),
+            trust=trust,
+        )
+    model.origin = {name: saved[name] for name in ("recipe", "data")}
+    return model.requires_grad_(False).eval()
+
+
+def restore(checkpoint: dict, trust: Collection[str] | None, **objects: Any) -> Model:
+    model, weights = rebuild(checkpoint["fdm"], trust, **objects), checkpoint["state_dict"].items()
+    try:
+        model.load_state_dict(
+            {name.removeprefix(AVERAGE): one for name, one in weights if name.startswith(AVERAGE)}
+        )
+    except RuntimeError as error:
+        raise FdmError("the weights do not fit this `network`; pass the one trained") from error
+    model.step = checkpoint["global_step"]
+    return model
+
+
+def load(run: str | Path, *, trust: Collection[str] = (), **objects: Any) -> Model:
+    """Open a run folder, a checkpoint or a saved model, on a GPU if there is one.
+
+    Args:
+        trust: Modules outside fdm that the run may import its network from.
+        objects: The `network`, `sampler`, `start` or `integrator`, if training was given an
+            object of your own. Code is never stored.
+    """
+    model = restore(checkpoints.open_run(run), trust or (), **objects)
+    model.name = Path(run).resolve().name
+    return model.to("cuda" if torch.cuda.is_available() else "cpu")

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fdm.diffusion.basis import corner
 from fdm.errors import FdmError, require
-from fdm.layout import squeezed
 from fdm.model.prior import Prior
 from fdm.posterior import particles
 from fdm.posterior.measurement import Measurement
@@ -19,6 +18,7 @@ from fdm.posterior.operators import Map, Operator, Points, bind, require_linear
 from fdm.posterior.solve import Posterior, choose_method
 from fdm.sampling.noise import Noise
 from fdm.sampling.sampler import Sampler
+from fdm.space.layout import squeezed
 
 SMALLEST_NOISE = 1e-5  # of the signal; the state has seven digits
 REFERENCE_DRAWS = 24
@@ -42,7 +42,7 @@ class Observation:
     _posteriors: dict[torch.device, Posterior] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require(self.noise is not None, "give --noise, the observed values' standard deviation")
+        require(self.noise is not None, "give `noise`, the observed values' standard deviation")
         values, noise = np.array(self.observed, float), np.array(self.noise, float)
         require(not np.isinf(values).any(), "an observed value is infinite; NaN marks a gap")
         seen = ~np.isnan(values)
@@ -82,7 +82,7 @@ class Observation:
                 require(
                     squeezed(found) == squeezed(shape),
                     f"the observed values have shape {shape}, and measuring a field on the grid "
-                    f"{list(grid)} gives {found}; for another grid, set --grid",
+                    f"{list(grid)} gives {found}; for another grid, set `grid`",
                 )
                 return grid, forward
             except FdmError as error:
@@ -116,7 +116,7 @@ class Observation:
                 model.process,
                 lambda z, tau: torch.cat([whole(part, tau) for part in z.split(self.batch_size)]),
                 model.start,
-                model.statistics["factors"],
+                model.statistics.factors,
                 Measurement(forward, root.numel(), values),
                 self.sampler,
                 self.method,
@@ -155,12 +155,12 @@ class Observation:
             return (
                 f"the observation is implausible under the prior: its squared distance is "
                 f"{ratio:.3g} times the largest among {len(keys)} simulated ones; check its units "
-                "and --noise"
+                "and `noise`"
             )
         if np.mean(self.misfits or [0]) > 2.25 + 12 / len(own):
             return (
                 f"the members miss the values by {self.misfit:.3g} times the noise; either the "
-                "values are implausible at this noise level, or it takes more --steps"
+                "values are implausible at this noise level, or it takes more `steps`"
             )
         return None
 

@@ -1,23 +1,22 @@
 """The parts of a model that training and sampling share."""
 
-import inspect
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
 
 import torch
 from torch import Tensor, nn
 
-from fdm.classes import import_class
+from fdm.classes import import_class, plain, require_stored
 from fdm.diffusion.basis import corner
 from fdm.diffusion.mixture import GaussianMixture
 from fdm.diffusion.process import Process
 from fdm.diffusion.steering import LearnedSteering
 from fdm.errors import FdmError, first_line
-from fdm.layout import Layout
 from fdm.model.settings import Settings
-from fdm.model.space import Given, Space
 from fdm.sampling.noise import Noise
-from fdm.sampling.sampler import Sampler, draw
+from fdm.sampling.sampler import Sampler
+from fdm.space.layout import Layout
+from fdm.space.space import Given, Space
+from fdm.space.statistics import Statistics
 
 
 class Prior(nn.Module):
@@ -28,7 +27,7 @@ class Prior(nn.Module):
         settings: Settings,
         layout: Layout,
         condition_layout: Layout | None,
-        statistics: dict[str, Tensor],
+        statistics: Statistics,
         *,
         sampler: Sampler = Sampler(),
         trust: Collection[str] | None = None,
@@ -41,18 +40,19 @@ class Prior(nn.Module):
             self.space.c[corner(self.space.band)].contiguous(),
             gamma=settings.gamma,
             schedule=settings.schedule,
-            mean=statistics["data_mean"],
-            variance=statistics["data_variance"],
+            mean=statistics.data_mean,
+            variance=statistics.data_variance,
             tau_min=settings.tau_min,
         )
         self.start = None
         if condition_layout is None:
-            parts = [statistics[f"start_{name}"] for name in ("weights", "means", "variances")]
-            self.start = GaussianMixture(*parts)
-        name, arguments = settings.network, settings.network_args
-        network = import_class(name, nn.Module, trust)
+            parts = ("weights", "means", "variances")
+            self.start = GaussianMixture(*(getattr(statistics, f"start_{one}") for one in parts))
+        network, arguments = settings.network, settings.network_args
+        if isinstance(network, str):
+            require_stored(network, "network")
+            network = import_class(network, nn.Module, trust)
         try:
-            inspect.signature(network).bind(None, **arguments)
             self.steering = LearnedSteering(
                 self.process,
                 self.space.basis,
@@ -62,21 +62,12 @@ class Prior(nn.Module):
                 **arguments,
             )
         except (TypeError, ValueError, RuntimeError) as error:
+            name = plain(settings.network)
             raise FdmError(f"cannot build {name} with {arguments}: {first_line(error)}") from error
 
     @property
     def device(self) -> torch.device:
         return self.space.c.device
-
-    def blueprint(self) -> dict:
-        """Tensors and plain values from which the model is rebuilt."""
-        return {
-            "settings": asdict(self.settings),
-            "layout": asdict(self.layout),
-            "condition_layout": self.condition_layout and asdict(self.condition_layout),
-            "statistics": self.statistics,
-            "sampler": asdict(self.sampler),
-        }
 
     def given(self, conditions: Tensor | None) -> Given:
         return self.space.given(None if conditions is None else conditions.to(self.device))
@@ -94,5 +85,5 @@ class Prior(nn.Module):
         given = self.given(conditions)
         z = noise.normal(self.space.c.shape)  # modes above the band follow the reference
         steering = self.steering.bind(given.context, bf16=sampler.bf16)
-        z[corner(self.space.band)] = draw(self.process, steering, self.start, sampler, noise)
+        z[corner(self.space.band)] = sampler.draw(self.process, steering, self.start, noise)
         return self.space.decode(z, given, grid)

@@ -1,12 +1,25 @@
 """What defines a model, apart from its data and its weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from fdm.diffusion.covariance import Covariance
+from torch import nn
+
+from fdm.diffusion.covariance import Covariance, Spectrum
 from fdm.diffusion.schedule import Schedule
-from fdm.errors import require
+from fdm.errors import FdmError, require
 
 Plain = bool | int | float | list | dict | None | str  # an untyped dict would keep "false" as text
+Kind = TypeVar("Kind")
+
+
+def built(kind: type[Kind], value: Any) -> Kind:
+    """A group of settings may be given as a dictionary, which is also how it is stored."""
+    try:
+        return kind(**value) if isinstance(value, dict) else value
+    except TypeError as error:
+        raise FdmError(f"{value} are not settings of {kind.__name__}: {error}") from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,20 +41,18 @@ class Settings:
     """
 
     gamma: float = 1.0
-    covariance: Covariance = Covariance()
+    covariance: Spectrum = Covariance()
     schedule: Schedule = Schedule()
     band: list[int] | None = None
     modes: list[int] | None = None
     center: bool = True
     linear: bool = True
     tau_min: float | None = None
-    network: str = "fdm.networks.UNet"
+    network: str | Callable[..., nn.Module] = "fdm.networks.UNet"
     network_args: dict[str, Plain] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require(0 <= self.gamma <= 1, f"gamma is {self.gamma}; it must lie in [0, 1]")
-
-    @classmethod
-    def from_dict(cls, plain: dict) -> "Settings":
-        parts = {"covariance": Covariance, "schedule": Schedule}
-        return cls(**{**plain, **{name: kind(**plain[name]) for name, kind in parts.items()}})
+        require(0 <= self.gamma <= 1, f"`gamma` is {self.gamma}; it must lie in [0, 1]")
+        for name, kind in ("covariance", Covariance), ("schedule", Schedule):
+            object.__setattr__(self, name, built(kind, getattr(self, name)))
+        require(type(self.schedule) is Schedule, "`schedule` must be an fdm.Schedule")

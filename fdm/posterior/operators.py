@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fdm.diffusion.basis import Basis, along_axes, wavenumbers
 from fdm.errors import FdmError, first_line, require
-from fdm.layout import Axis, Layout
+from fdm.space.layout import Axis, Layout
 
 Map = Callable[[Tensor], Tensor]
 

@@ -14,7 +14,7 @@ from fdm.posterior.measurement import Measurement
 from fdm.posterior.tilt import Tilt, transport
 from fdm.sampling.integrators import integrate
 from fdm.sampling.noise import Noise
-from fdm.sampling.sampler import Sampler, langevin_step, require_finite, start
+from fdm.sampling.sampler import Sampler, langevin_step, require_finite
 
 STEPS = 64
 LANGEVIN_STEPS = 300
@@ -65,7 +65,7 @@ class Posterior:
         process, steering = self.process, self.steering
 
         def begin(noise: Noise) -> Tensor:
-            return start(process, steering, self.fitted, self.sampler, noise)
+            return self.sampler.begin(process, steering, self.fitted, noise)
 
         if self.method == "particles":
             number, first = divmod(members[0], particles.GROUP)

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from fdm.diffusion.process import Process, Steering
 from fdm.sampling.noise import Noise
 
-Integrator = Literal["multistep", "flow", "exponential", "euler"]
+Name = Literal["multistep", "flow", "exponential", "euler"]
 
 POWER = 14
 
@@ -60,28 +61,71 @@ class Drift:
         return rho * z + spread**2 * u1 * torch.where(self.wide, 1, 2 / (sig0 + sig1)) * middle
 
 
+class Stepper(Protocol):
+    def step(self, z: Tensor, force: Tensor, tau0: float, tau1: float, noise: Noise) -> Tensor:
+        """The state at tau1 < tau0, from the state and its steering F at tau0."""
+
+
+Integrator = Callable[[Process], Stepper]
+"""It is called once for each batch of paths, so a stepper may remember earlier steps."""
+
+
+@dataclass
+class Euler:
+    """The paper's: z <- (z + h u F / sig + sqrt(h) xi) / (1 + h / 2), h = lam (tau0 - tau1)."""
+
+    process: Process
+
+    def step(self, z: Tensor, force: Tensor, tau0: float, tau1: float, noise: Noise) -> Tensor:
+        (u, sig), h = self.process.scales(tau0), self.process.lam * (tau0 - tau1)
+        return (z + h * u / sig * force + h.sqrt() * noise.normal(z.shape[1:])) / (1 + h / 2)
+
+
+@dataclass
+class Exponential:
+    """z <- rho z + v u1 F / sig0 + sqrt(v) xi, with rho = u0 / u1 and v = 1 - rho^2."""
+
+    process: Process
+
+    def step(self, z: Tensor, force: Tensor, tau0: float, tau1: float, noise: Noise) -> Tensor:
+        rho, spread = self.process.scales(tau0 - tau1)
+        pull = spread**2 * self.process.scales(tau1)[0] / self.process.scales(tau0)[1]
+        return rho * z + pull * force + spread * noise.normal(z.shape[1:])
+
+
+class Flow(Drift):
+    """The probability flow: z <- z + (phi0 - phi1) F, with phi = atan2(sig, u)."""
+
+    def step(self, z: Tensor, force: Tensor, tau0: float, tau1: float, noise: Noise) -> Tensor:
+        return self(z, force, tau0, tau1, flow=True)
+
+
+class Multistep(Drift):
+    """z <- rho z + 2 v u1 F / (sig0 + sig1) + sqrt(v) xi. A step to 0 follows the flow."""
+
+    def step(self, z: Tensor, force: Tensor, tau0: float, tau1: float, noise: Noise) -> Tensor:
+        z = self(z, force, tau0, tau1, flow=tau1 == 0)
+        return z + self.process.scales(tau0 - tau1)[1] * noise.normal(z.shape[1:]) if tau1 else z
+
+
+NAMED: dict[str, Integrator] = {
+    "multistep": Multistep,
+    "flow": Flow,
+    "exponential": Exponential,
+    "euler": Euler,
+}
+
+
 def integrate(
     process: Process,
     steering: Steering,
     z: Tensor,
     clocks: Sequence[float],
     noise: Noise,
-    integrator: Integrator = "multistep",
+    integrator: Name | Integrator = "multistep",
 ) -> Tensor:
-    """One evaluation of the steering for each step. The multistep SDE ends on a flow step to 0."""
-    drift = Drift(process)
+    """One evaluation of the steering for each step."""
+    stepper = (NAMED[integrator] if isinstance(integrator, str) else integrator)(process)
     for tau0, tau1 in itertools.pairwise(clocks):
-        force = steering(z, tau0)
-        u0, sig0 = process.scales(tau0)
-        rho, spread = process.scales(tau0 - tau1)
-        if integrator == "euler":  # the paper's: implicit in the reference, explicit in the rest
-            h = process.lam * (tau0 - tau1)
-            z = (z + h * u0 / sig0 * force + h.sqrt() * noise.normal(z.shape[1:])) / (1 + h / 2)
-        elif integrator == "exponential":
-            pull = spread**2 * process.scales(tau1)[0] / sig0
-            z = rho * z + pull * force + spread * noise.normal(z.shape[1:])
-        elif integrator == "flow" or tau1 == 0:
-            z = drift(z, force, tau0, tau1, flow=True)
-        else:
-            z = drift(z, force, tau0, tau1, flow=False) + spread * noise.normal(z.shape[1:])
+        z = stepper.step(z, steering(z, tau0), tau0, tau1, noise)
     return z

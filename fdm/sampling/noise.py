@@ -1,10 +1,29 @@
 """Noise that depends on a sample's place in the ensemble and on nothing else."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
+
+
+@contextmanager
+def lending(generator: torch.Generator) -> Iterator[None]:
+    """Serve code that takes no generator, such as dropout. The caller's stream stays as it was."""
+    device = generator.device
+    cuda = device.type == "cuda"
+    shared = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+    state = shared.get_state()
+    shared.set_state(generator.get_state())
+    try:
+        yield
+    finally:
+        shared.set_state(state)
+
+
+def seeded(seed: int) -> AbstractContextManager:
+    return lending(torch.Generator().manual_seed(seed))
 
 
 class Noise:

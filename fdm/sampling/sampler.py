@@ -2,20 +2,26 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
+from fdm.classes import require_stored
 from fdm.diffusion.mixture import GaussianMixture
 from fdm.diffusion.process import Process, Steering
 from fdm.errors import require
-from fdm.sampling.integrators import Integrator, integrate, power_grid, uniform_grid
+from fdm.sampling.integrators import NAMED, Integrator, Name, integrate, power_grid, uniform_grid
 from fdm.sampling.noise import Noise
 
 FEW_STEPS = 24
 LANGEVIN_STEPS = 50
 REMEMBERED = 0.05  # with less signal than this at the clock's end, the start needs no Langevin
+
+
+class Start(Protocol):
+    def __call__(self, process: Process, noise: Noise) -> Tensor:
+        """Whitened states at the clock's end, one for each row of `noise`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,22 +41,42 @@ class Sampler:
             the second or third digit.
     """
 
-    integrator: Integrator | None = None
+    integrator: Name | Integrator | None = None
     steps: int = 32
     spacing: Literal["power", "uniform"] = "power"
-    start: Literal["fitted", "reference"] = "fitted"
+    start: Literal["fitted", "reference"] | Start = "fitted"
     langevin: int | None = None
     bf16: bool = False
 
     def __post_init__(self) -> None:
-        require(self.steps >= 1, f"steps is {self.steps}; it must be at least 1")
-        require((self.langevin or 0) >= 0, f"langevin is {self.langevin}; it cannot be negative")
-        require(
-            self.integrator in (None, "multistep", "flow", "exponential", "euler")
-            and self.spacing in ("power", "uniform")
-            and self.start in ("fitted", "reference"),
-            f"{self} names an unknown integrator, spacing or start",
+        require(self.steps >= 1, f"`steps` is {self.steps}; it must be at least 1")
+        require((self.langevin or 0) >= 0, f"`langevin` is {self.langevin}; it cannot be negative")
+        require(self.spacing in ("power", "uniform"), f"`spacing` cannot be {self.spacing!r}")
+        for name, known in ("integrator", (None, *NAMED)), ("start", ("fitted", "reference")):
+            value = getattr(self, name)
+            require_stored(value, name)
+            require(callable(value) or value in known, f"`{name}` is {value!r}, not one of {known}")
+
+    def draw(
+        self, process: Process, steering: Steering, fitted: GaussianMixture | None, noise: Noise
+    ) -> Tensor:
+        """Whitened samples on the band, one for each row of `noise`."""
+        z = self.begin(process, steering, fitted, noise)
+        integrator = self.integrator or ("flow" if self.steps < FEW_STEPS else "multistep")
+        return require_finite(
+            integrate(process, steering, z, self.clocks(process), noise, integrator)
         )
+
+    def begin(
+        self, process: Process, steering: Steering, fitted: GaussianMixture | None, noise: Noise
+    ) -> Tensor:
+        """A draw from the data noised to the end of the clock."""
+        z = self.start(process, noise) if callable(self.start) else noise.normal(process.c.shape)
+        fitted = fitted if self.start == "fitted" else None
+        if fitted:
+            z = fitted.noised(process, process.tau_max).draw(noise.uniform(), z)
+        steps = self.langevin_steps(process, fitted)
+        return langevin(process, steering, z, process.tau_max, steps, noise)
 
     def clocks(self, process: Process) -> list[float]:
         if self.spacing == "uniform":
@@ -89,41 +115,10 @@ def langevin(
     return z
 
 
-def start(
-    process: Process,
-    steering: Steering,
-    fitted: GaussianMixture | None,
-    sampler: Sampler,
-    noise: Noise,
-) -> Tensor:
-    """A draw from the data noised to the end of the clock."""
-    z = noise.normal(process.c.shape)
-    fitted = fitted if sampler.start == "fitted" else None
-    if fitted:
-        z = fitted.noised(process, process.tau_max).draw(noise.uniform(), z)
-    return langevin(
-        process, steering, z, process.tau_max, sampler.langevin_steps(process, fitted), noise
-    )
-
-
 def require_finite(z: Tensor) -> Tensor:
     require(
         torch.isfinite(z).all(),
-        "the sampler's state became non-finite, so there is no result; try more --steps, and "
+        "the sampler's state became non-finite, so there is no result; try more `steps`, and "
         "check that training converged",
     )
     return z
-
-
-def draw(
-    process: Process,
-    steering: Steering,
-    fitted: GaussianMixture | None,
-    sampler: Sampler,
-    noise: Noise,
-) -> Tensor:
-    """Whitened samples on the band, one for each row of `noise`."""
-    z = start(process, steering, fitted, sampler, noise)
-    clocks = sampler.clocks(process)
-    integrator = sampler.integrator or ("flow" if sampler.steps < FEW_STEPS else "multistep")
-    return require_finite(integrate(process, steering, z, clocks, noise, integrator))

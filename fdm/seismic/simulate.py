@@ -12,9 +12,9 @@ import torch
 from tqdm import tqdm
 
 from fdm.data.patches import Patches, open_sections, split_patches
-from fdm.data.readers import reading
 from fdm.errors import require
-from fdm.resources import replacing
+from fdm.io.files import replacing, writing
+from fdm.io.readers import reading
 from fdm.seismic.born import Born, Survey
 
 TEST = 2  # the dataset `split` holds 0 for training, 1 for validation and 2 for testing
@@ -50,18 +50,18 @@ def simulate(
             `held_out` test pairs: a test of that file's model on new geology.
         seed: Chooses the patches and the noise.
     """
-    require(min(pairs, held_out) >= 1, "--pairs and --held_out must be at least 1")
-    require(0 <= noise < math.inf, f"--noise is {noise}; it must be zero or positive")
-    require(seed >= 0, f"--seed is {seed}; it must be zero or positive")
+    require(min(pairs, held_out) >= 1, "`pairs` and `held_out` must be at least 1")
+    require(0 <= noise < math.inf, f"`noise` is {noise}; it must be zero or positive")
+    require(seed >= 0, f"`seed` is {seed}; it must be zero or positive")
     recipe: dict = {"patch": list(patch), "survey": asdict(survey), "noise": noise}
     if like:
         require(
             (tuple(patch), noise, survey) == (PATCH, NOISE, Survey()),
-            "--like sets the patch, the noise and the survey; leave those options out",
+            "`like` sets the patch, the noise and the survey; leave those options out",
         )
         recipe = _recipe(like)
     born = Born(Survey(**recipe["survey"]), tuple(recipe["patch"]))
-    parts = split_patches(open_sections(sections, key, recipe["patch"], "--"), recipe["patch"])
+    parts = split_patches(open_sections(sections, key, recipe["patch"]), recipe["patch"])
     rng = np.random.default_rng(seed)
     counts = [held_out] * 3 if like else [pairs, held_out, held_out]
     corners = [rng.permutation(part.corners)[:n] for part, n in zip(parts, counts, strict=True)]
@@ -82,7 +82,7 @@ def simulate(
     for path in out, partial:
         require(
             not path.exists() or _recipe(path)["request"] == recipe["request"],
-            f"{path} was made from other sections or settings; choose another --out",
+            f"{path} was made from other sections or settings; choose another `out`",
         )
     if not out.exists():
         if not partial.exists():
@@ -106,7 +106,7 @@ def _recipe(path: Path) -> dict:
 
 def _create(path: Path, recipe: dict, patches: Patches, split: np.ndarray) -> None:
     """Allocate everything now: later writes then change no metadata, and a kill breaks nothing."""
-    with replacing(path) as temporary, h5py.File(temporary, "w") as file:
+    with replacing(path) as temporary, temporary.open("wb+") as raw, h5py.File(raw, "w") as file:
         file.attrs["recipe"] = json.dumps(recipe)
         file["split"], file["corner"], file["done"] = split, patches.corners, 0
         for name in "dm", "rtm":
@@ -115,7 +115,7 @@ def _create(path: Path, recipe: dict, patches: Patches, split: np.ndarray) -> No
 
 def _fill(path: Path, born: Born, patches: Patches, rms: float, seed: int) -> None:
     recipe = _recipe(path)
-    with reading(path), h5py.File(path, "r+") as file:
+    with writing(path), path.open("rb+") as raw, h5py.File(raw, "r+") as file:
         done = int(file["done"][()])
         if done:
             print(f"Resuming from pair {done}")

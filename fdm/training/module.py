@@ -2,6 +2,8 @@
 
 import copy
 import math
+import time
+from collections.abc import Collection
 from typing import Any, Literal
 
 import numpy as np
@@ -9,27 +11,27 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
-from fdm.data.base import VALIDATION_BATCHES, FieldData
+from fdm.classes import differences, plain
+from fdm.data.arrays import Gathered, parts
+from fdm.data.base import FieldData
+from fdm.data.batches import Batch
 from fdm.diffusion.steering import LearnedSteering
 from fdm.errors import require
-from fdm.model.checkpoint import FORMAT
-from fdm.model.model import Model
-from fdm.model.settings import Settings
-from fdm.model.statistics import fit_statistics
+from fdm.model.checkpoint import AVERAGE, migrate
+from fdm.model.fitting import fit_statistics
+from fdm.model.model import Model, rebuild
+from fdm.model.settings import Settings, built
 from fdm.resources import require_memory
+from fdm.sampling.noise import lending, seeded
 from fdm.sampling.sampler import Sampler
+from fdm.training.devices import has_fast_bf16, require_usable
 from fdm.training.optimizer import Muon
 from fdm.training.ranks import on_first_rank
 
 BYTES_PER_VALUE = 100  # a lower bound, for any network
 LEVELS = 8  # bins of the loss by noise level
 DECAY = 0.6  # the share of the run over which the learning rate falls to zero
-
-
-def has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+EXTRA = "_extra_state"  # torch's key for what get_extra_state returns
 
 
 class ForcedDiffusion(LightningModule):
@@ -44,7 +46,15 @@ class ForcedDiffusion(LightningModule):
         times: Training clocks are bell-shaped in "log" tau, or "uniform" in t as in the paper.
         bf16: Train the network in bfloat16. By default wherever the hardware has it.
         compile: Pass the network through torch.compile.
+        sampler: How the model samples by default.
+        seed: Of the first weights, the order of the examples and the noise.
+        channel_axis: The axis of channels in the batches of your own loader, or 0 for none.
+        trust: Modules outside fdm that a checkpoint may import its network from.
     """
+
+    model: Model
+    steering: LearnedSteering  # the raw weights
+    data: FieldData
 
     def __init__(
         self,
@@ -57,70 +67,167 @@ class ForcedDiffusion(LightningModule):
         times: Literal["log", "uniform"] = "log",
         bf16: bool | None = None,
         compile: bool = False,
+        sampler: Sampler | None = None,
+        seed: int = 0,
+        channel_axis: int | None = None,
+        trust: Collection[str] | None = (),
         **settings: Any,
     ) -> None:
         super().__init__()
-        require(
-            0 < learning_rate < math.inf, f"learning_rate is {learning_rate}; it must be positive"
+        require(0 < learning_rate < math.inf, f"`learning_rate` cannot be {learning_rate}")
+        require(0 <= average < 1, f"`average` is {average}; it must lie in [0, 1)")
+        require(optimizer in ("muon", "adam"), f"`optimizer` is {optimizer!r}, not muon or adam")
+        require(times in ("log", "uniform"), f"`times` is {times!r}, not log or uniform")
+        require(seed >= 0, f"`seed` is {seed}; it cannot be negative")
+        self.settings, self.sampler = Settings(**settings), built(Sampler, sampler)
+        self.channel_axis, self.trust = channel_axis, trust
+        self.seed, self.bf16 = seed, bf16
+        schedule = {"learning_rate": learning_rate, "warmup": warmup, "decay": decay}
+        rest = {"optimizer": optimizer, "average": average, "times": times, "compile": compile}
+        self.save_hyperparameters(
+            plain(schedule | rest | {"bf16": bf16, "seed": seed}) | plain(self.settings)
         )
-        require(0 <= average < 1, f"average is {average}; it must lie in [0, 1)")
-        self.settings = Settings(**settings)
-        self.learning_rate, self.optimizer, self.warmup = learning_rate, optimizer, max(1, warmup)
-        self.decay, self.average, self.times = decay, average, times
-        self.bf16, self.compiled = bf16, compile
-        self.seed, self.sampler = torch.initial_seed(), Sampler()
-        self.statistics: dict[str, Tensor] | None = None  # a resumed run sets its own
-        self.provenance: dict = {}
+
+    def sample(self, num: int = 1, **options: Any) -> np.ndarray:
+        require(hasattr(self, "model"), "this module is not trained; fit it, or load a checkpoint")
+        return self.model.sample(num, **options)
+
+    def recipe(self, data: FieldData) -> dict:
+        """What must stay the same for a resumed run to be the same run."""
+        training = {name: self.hparams[name] for name in ("optimizer", "times")}
+        model = plain(self.settings) | training
+        return {"model": model, "data": data.recipe(), "seed_everything": self.seed}
 
     def setup(self, stage: str) -> None:
-        data: FieldData = self.trainer.datamodule  # type: ignore[attr-defined]
-        examples = data.examples
+        """The model takes its shape from the data. One that exists keeps its weights."""
+        trainer: Any = self.trainer
+        require(
+            trainer.precision in ("32-true", "bf16-mixed"),
+            f"`precision` cannot be {trainer.precision}, since the process needs float32; for a "
+            "network in bfloat16 set `bf16`",
+        )
+        require_usable(device := trainer.strategy.root_device)
+        if self.bf16 is None:
+            self.bf16 = trainer.precision == "bf16-mixed" or has_fast_bf16(device)
+        if isinstance(trainer.datamodule, FieldData):
+            self.data = trainer.datamodule
+        elif stage == "fit":
+            # The public attribute is set only once a resume has restored the loader.
+            with seeded(self.seed):
+                self.data = Gathered(trainer.fit_loop._data_source.dataloader(), self.channel_axis)
+        if stage == "fit":
+            if not hasattr(self, "model"):
+                self._build()
+            self._attach(self.data)
+
+    def _build(self) -> None:
+        examples, batch = self.data.examples, self.data.batch_size
         train, layout = examples.train, examples.layout
-        least = BYTES_PER_VALUE * data.batch_size * layout.size
-        require_memory(least, f"a batch of {data.batch_size:,}", "lower --data.batch_size")
-        statistics = self.statistics or on_first_rank(
+        least = BYTES_PER_VALUE * batch * layout.size
+        require_memory(least, f"a batch of {batch:,}", "lower `batch_size`")
+        statistics = on_first_rank(
             self.trainer,
             lambda: fit_statistics(
                 self.settings, layout, train.fields, train.conditions, examples.scale
             ),
         )
-        torch.manual_seed(self.seed)
-        self.model = Model(
-            self.settings, layout, examples.condition_layout, statistics, sampler=self.sampler
-        )
-        self.steering = copy.deepcopy(self.model.steering)
-        self.model.requires_grad_(False).eval()
-        if self.compiled:
+        with seeded(self.seed):
+            self._adopt(Model(self.settings, layout, examples.condition_layout, statistics))
+
+    def _adopt(self, model: Model) -> None:
+        model.sampler = self.sampler or model.sampler
+        self.model, self.settings = model.requires_grad_(False).eval(), model.settings
+        self.steering = copy.deepcopy(model.steering).requires_grad_().train()
+        if self.hparams["compile"]:
             self.steering.network.compile()
-        if self.bf16 is None:
-            self.bf16 = has_fast_bf16(self.trainer.strategy.root_device)
+
+    def _attach(self, data: FieldData) -> None:
+        model, examples = self.model, data.examples
+        shapes = [
+            [layout and layout.shape() for layout in (one.layout, one.condition_layout)]
+            for one in (model, examples)
+        ]
+        require(
+            shapes[0] == shapes[1],
+            f"this model has fields and conditions of shapes {shapes[0]}, and the data {shapes[1]}",
+        )
+        model.origin, model.data = {"recipe": self.recipe(data), "data": data.source()}, data
+
+    def get_extra_state(self) -> dict | None:
+        return self.model.blueprint() if hasattr(self, "model") else None
+
+    def set_extra_state(self, saved: dict) -> None:
+        """The state dict builds the model that it needs, also after ranks were spawned."""
+        own, named = self.settings.network, isinstance(self.settings.network, str)
+        if exists := hasattr(self, "model"):
+            changes = [how for _, how in differences(saved["settings"], plain(self.settings))]
+            require(not changes, f"the checkpoint holds another model: {'; '.join(changes)}")
+            if self.model.statistics.c is saved["statistics"]["c"]:
+                return
+        trust = None if exists else self.trust
+        self._adopt(rebuild(saved, trust, None if named else own, self.sampler))
+        if self._trainer and self.trainer.state.fn == "fit" and hasattr(self, "data"):
+            self._attach(self.data)
+
+    def on_save_checkpoint(self, checkpoint: dict) -> None:
+        checkpoint["fdm"] = checkpoint["state_dict"].pop(EXTRA)
+
+    def on_load_checkpoint(self, checkpoint: dict) -> None:
+        state = migrate(checkpoint, "the checkpoint")["state_dict"]
+        for name in [name for name in state if name.startswith(AVERAGE)]:
+            state.setdefault(name.removeprefix(AVERAGE), state[name])  # a saved model has no raw
+        state[EXTRA] = checkpoint["fdm"]
 
     def configure_optimizers(self) -> Muon:
-        named, muon = self.steering.named_parameters(), self.optimizer == "muon"
-        return Muon(named, lr=self.learning_rate, muon=muon, bf16=bool(self.bf16))
+        named, muon = self.steering.named_parameters(), self.hparams["optimizer"] == "muon"
+        return Muon(named, lr=self.hparams["learning_rate"], muon=muon, bf16=bool(self.bf16))
+
+    def on_fit_start(self) -> None:
+        self.model.train()  # until training starts, or Lightning warns of a module in eval mode
+
+    def on_train_start(self) -> None:
+        self.model.eval()
+        self.model.step, self.steps = self.global_step, self.trainer.estimated_stepping_batches
+        self.recent: list[Tensor] = []
+        self.since, self.seen = time.monotonic(), 0
 
     def rate(self, step: int) -> float:
         """A function of the step alone, so that no scheduler has a state to restore."""
-        remaining = (1 - step / self.trainer.max_steps) / DECAY if self.decay else 1
-        return self.learning_rate * min((step + 1) / self.warmup, 1, remaining)
+        remaining = max(0, 1 - step / self.steps) / DECAY if self.hparams["decay"] else 1
+        rising = (step + 1) / max(1, self.hparams["warmup"])
+        return self.hparams["learning_rate"] * min(rising, 1, remaining)
 
-    def losses(
-        self, steering: LearnedSteering, batch: dict, key: list[int]
-    ) -> tuple[Tensor, Tensor]:
+    def arranged(self, batch: Any) -> Batch:
+        """A user's own batches are in their own axis order."""
+        require(hasattr(self, "model"), "this module is not trained; fit it, or load a checkpoint")
+        if isinstance(batch, Batch):
+            return batch
+        pairs = zip(parts(batch), (self.model.layout, self.model.condition_layout), strict=True)
+        return Batch(*(to and to.from_file(x.reshape(len(x), *to.shape())) for x, to in pairs))
+
+    def losses(self, steering: LearnedSteering, batch: Batch, key: list[int]) -> tuple[Tensor, ...]:
         """Each example's loss and clock. All randomness, dropout too, follows from the key."""
-        state = int(np.random.SeedSequence([*key, batch["number"]]).generate_state(1)[0])
-        torch.default_generator.manual_seed(state)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(state)
-        process, given = self.model.process, self.model.given(batch.get("conditions"))
-        y = self.model.space.whiten(batch["fields"], given)
-        strata = torch.arange(len(y), device=y.device) + torch.rand(len(y), device=y.device)
-        tau, eps = process.training_clock(strata / len(y), self.times), torch.randn_like(y)
-        force = steering(process.bridge(y, tau, eps), tau, given.context, bf16=bool(self.bf16))
-        return process.loss(force, y, tau, eps), tau
+        key[-1] = key[-1] * self.trainer.world_size + self.global_rank
+        state = int(np.random.SeedSequence(key).generate_state(1)[0])
+        generator = torch.Generator(self.device).manual_seed(state)
+        random: dict[str, Any] = {"generator": generator, "device": self.device}
+        with torch.autocast(self.device.type, enabled=False):  # only the network may use bfloat16
+            process, given = self.model.process, self.model.given(batch.conditions)
+            y = self.model.space.whiten(batch.fields, given)
+            strata = torch.arange(len(y), device=y.device) + torch.rand(len(y), **random)
+            tau = process.training_clock(strata / len(y), self.hparams["times"])
+            eps = torch.randn(y.shape, **random)
+            with lending(generator):
+                z = process.bridge(y, tau, eps)
+                force = steering(z, tau, given.context, bf16=bool(self.bf16))
+            return process.loss(force, y, tau, eps), tau
 
-    def training_step(self, batch: dict) -> Tensor:
-        return self.losses(self.steering, batch, [1, self.seed])[0].mean()
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        accumulate = self.trainer.accumulate_grad_batches
+        place = self.global_step * accumulate + batch_idx % accumulate
+        batch = self.arranged(batch)
+        self.seen += len(batch.fields) * self.trainer.world_size
+        return self.losses(self.steering, batch, [1, self.seed, place])[0].mean()
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
@@ -131,41 +238,50 @@ class ForcedDiffusion(LightningModule):
         optimizer.step(closure=optimizer_closure)
         averaged, raw = self.model.steering.network, self.steering.network
         with torch.no_grad():
-            weight = 1 - min(self.average, (1 + step) / (10 + step))
+            weight = 1 - min(self.hparams["average"], (1 + step) / (10 + step))
             torch._foreach_lerp_(list(averaged.parameters()), list(raw.parameters()), weight)
             for ours, theirs in zip(averaged.buffers(), raw.buffers(), strict=True):
                 ours.copy_(theirs)
 
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """Means since the last logging step. Only there does the loss leave the device."""
+        trainer, step = self.trainer, self.global_step
+        self.recent.append(outputs["loss"])  # Lightning has divided it by the accumulation
+        if step == self.model.step:
+            return
+        self.model.step = step
+        loss = trainer.accumulate_grad_batches * torch.stack(self.recent).mean()
+        speed = self.seen / (time.monotonic() - self.since)
+        if step % (trainer.log_every_n_steps or 50) == 0 or step == self.steps:
+            require_finite_loss(float(loss := trainer.strategy.reduce(loss)), step)
+            self.recent, self.since, self.seen = [], time.monotonic(), 0
+        rates = {"train/examples_per_second": speed, "train/learning_rate": self.rate(step - 1)}
+        self.log_dict({"train/loss": loss} | {k: torch.tensor(v) for k, v in rates.items()})
+
     def on_validation_start(self) -> None:
         self.totals = torch.zeros(2, LEVELS, dtype=torch.float64, device=self.device)
 
-    def validation_step(self, batch: dict) -> None:
-        """The averaged weights on fixed noise. Batches that even out the ranks don't count."""
-        if batch["number"] < VALIDATION_BATCHES:
-            loss, tau = self.losses(self.model.steering, batch, [0])
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        """The averaged weights, on the same noise each time."""
+        if (batch := self.arranged(batch)).counted:
+            loss, tau = self.losses(self.model.steering.eval(), batch, [0, batch_idx])
             level = (LEVELS * self.model.process.level(tau)).long().clamp(max=LEVELS - 1)
             self.totals.index_add_(1, level, torch.stack([loss, torch.ones_like(loss)]).double())
 
     def on_validation_epoch_end(self) -> None:
         sums, counts = self.trainer.strategy.reduce(self.totals, reduce_op="sum")
-        self.validation = {"val/loss": float(sums.sum() / counts.sum())}
+        name = "test/loss" if self.trainer.testing else "val/loss"
+        self.log(name, sums.sum() / counts.sum(), prog_bar=True, sync_dist=True)
         for level in counts.nonzero()[:, 0].tolist():
-            self.validation[f"val/loss_by_noise_{level}"] = float(sums[level] / counts[level])
+            self.log(f"{name}_by_noise_{level}", sums[level] / counts[level], sync_dist=True)
 
-    def on_save_checkpoint(self, checkpoint: dict) -> None:
-        checkpoint["fdm"] = {"format": FORMAT, **self.model.blueprint(), **self.provenance}
+    on_test_start, test_step = on_validation_start, validation_step
+    on_test_epoch_end = on_validation_epoch_end
 
-    def on_load_checkpoint(self, checkpoint: dict) -> None:
-        """Lightning counts a batch that was fetched before the save as done. Take it back."""
-        loop, step = checkpoint["loops"]["fit_loop"], checkpoint["global_step"]
-        done = step * self.trainer.accumulate_grad_batches
-        for part in "total", "current":
-            counts = dict.fromkeys(("ready", "started", "processed", "completed"), done)
-            loop["epoch_loop.batch_progress"][part] = counts
-            loop["epoch_progress"][part] = {
-                "ready": 1,
-                "started": 1,
-                "processed": 0,
-                "completed": 0,
-            }
-        checkpoint["epoch"] = 0
+
+def require_finite_loss(value: float, step: int) -> None:
+    require(
+        math.isfinite(value),
+        f"the loss is not finite by step {step}; the last good checkpoint is kept. Lower "
+        "`learning_rate` and run it again",
+    )

@@ -1,0 +1,33 @@
+"""Draw an ensemble into a file."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from fdm.errors import require
+from fdm.io import writers
+from fdm.io.files import require_no_input
+from fdm.model.model import Ensemble, Model
+
+
+def write(path: str | Path, model: Model, ensemble: Ensemble, inputs: Iterable = ()) -> None:
+    """Stream `model.stream(...)` to a .npy, .h5, .nc, .csv or .png file.
+
+    Neither the model's own data nor any of the `inputs` is ever replaced.
+    """
+    path, layout = Path(path), model.layout
+    require_no_input(path, [*model.sources, *inputs])
+    require(path.name != "metrics.csv" or not path.exists(), f"{path} holds a run's metrics")
+    if path.suffix.lower() != ".png":
+        writers.write(path, ensemble.with_progress(), ensemble.leading, ensemble.grid, layout)
+        return
+    from fdm.plotting import figures  # matplotlib takes half a second
+
+    require(
+        math.prod(ensemble.leading) <= figures.MAX_SHEET,
+        f"a sheet holds at most {figures.MAX_SHEET} samples; lower `num`, or write .npy",
+    )
+    fields = layout.from_file(np.concatenate([*ensemble.with_progress()]))
+    figures.save(figures.sheet(fields, layout), path)

@@ -1,0 +1,96 @@
+"""Batches that depend only on the place in the run, so that a resume needs no saved state."""
+
+import itertools
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from fdm.resources import STOP_SIGNALS
+from fdm.space.layout import Stack
+
+
+class Batch(NamedTuple):
+    """(example, channel, *grid). A batch that only evens out the ranks is not `counted`."""
+
+    fields: Any
+    conditions: Any = None
+    counted: bool = True
+
+
+@dataclass
+class Split(Dataset):
+    fields: Stack
+    conditions: Stack | None = None
+
+    def __len__(self) -> int:
+        return len(self.fields)
+
+    def __getitem__(self, key: tuple[np.ndarray, bool]) -> Batch:
+        indices, counted = key
+        conditions = None if self.conditions is None else self.conditions[indices]
+        return Batch(self.fields[indices], conditions, counted)
+
+
+def _ignore_signals(worker: int) -> None:
+    """Schedulers signal every process. Workers must live until the trainer has saved."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@dataclass(kw_only=True)
+class Batches:
+    """This rank's share of an endless stream of shuffled batches.
+
+    An epoch is the next `length` of them, after the `done()` that each rank has had.
+    """
+
+    split: Split
+    batch_size: int
+    length: int | None
+    rank: int
+    ranks: int
+    seed: int = 0
+    workers: int = 0
+    done: Callable[[], int] = int
+    counted: float = np.inf
+
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError("the stream is endless")
+        return self.length
+
+    def __iter__(self) -> Iterator[Batch]:
+        loader = DataLoader(
+            self.split,
+            batch_size=None,
+            sampler=itertools.islice(self._keys(self.done()), self.length),
+            num_workers=self.workers,
+            worker_init_fn=_ignore_signals,
+            pin_memory=torch.cuda.is_available(),
+            generator=torch.Generator(),  # leaves the global stream alone
+        )
+        yield from loader
+
+    def _keys(self, done: int) -> Iterator[tuple[np.ndarray, bool]]:
+        size = len(self.split)
+
+        @lru_cache(maxsize=2)
+        def shuffle(cycle: int) -> np.ndarray:
+            return np.random.default_rng([self.seed, cycle]).permutation(size)
+
+        for number in itertools.count(done * self.ranks + self.rank, self.ranks):
+            places = range(number * self.batch_size, (number + 1) * self.batch_size)
+            yield np.array([shuffle(p // size)[p % size] for p in places]), number < self.counted
+
+    def state_dict(self) -> dict:
+        """This pair tells Lightning that the loader resumes. The trainer's step is all it needs."""
+        return {}
+
+    def load_state_dict(self, state: dict) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""Files and arrays in memory to labelled arrays, and ensembles to files."""

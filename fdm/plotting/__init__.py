@@ -1,0 +1,1 @@
+"""Numbers in; figures and the report out."""

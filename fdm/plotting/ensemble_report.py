@@ -1,0 +1,64 @@
+"""The report on posteriors, from conditions or from simulated measurements of held-out fields."""
+
+from fdm.evaluation.ensembles import Calibration
+from fdm.model.model import Model
+from fdm.plotting import ensemble_figures
+from fdm.plotting.report import Report, Table, with_error
+
+ROWS = {
+    "relative_error": ("relative error of the mean", ""),
+    "mean_absolute_error": ("mean absolute error", ""),
+    "mean_deviation": ("mean posterior deviation", ""),
+    "crps": ("CRPS", ""),
+    "spread_over_error": ("spread over error", "1"),
+    "coverage_50": ("coverage of 50% intervals", "0.5"),
+    "coverage_90": ("coverage of 90% intervals", "0.9"),
+    "misfit": ("misfit, in units of the noise", "1"),
+}
+FLAGS = {
+    "biased": "The ensembles are biased: their mean is offset from the truth.",
+    "narrow": "The ensembles are too narrow: the error exceeds their spread.",
+    "wide": "The ensembles are too wide: their spread exceeds the error.",
+}
+
+
+def ensemble_report(model: Model, calibration: Calibration) -> Report:
+    scores, layout = calibration.scores(), model.layout
+    report = Report(scores, [FLAGS[flag] for flag in scores["flags"]])
+    report.findings = report.findings or ["No bias, and no wrong spread, was found."]
+    units = "the data's units" if layout.channels == 1 else "each channel's standard deviation"
+    report.tables.append(
+        Table(
+            f"{scores['cases']} held-out cases, {scores['members']} members each",
+            f"Means over cases with standard errors, in {units}. CRPS, spread and coverage are "
+            "corrected for the ensemble's size.",
+            ["", "fdm", "ideal"],
+            [
+                [label, with_error(scores, key), ideal]
+                for key, (label, ideal) in ROWS.items()
+                if key in scores
+            ],
+        )
+    )
+    measured = "misfit" in scores
+    if len(layout.axes) > 1:
+        panels = ensemble_figures.cases(
+            calibration.cases, layout, "observed" if measured else "condition", measured
+        )
+        caption = (
+            "One case in a row. Truth, mean and draws share a scale, as do error and deviation."
+        )
+        report.figures.append(("cases", caption, panels))
+    report.figures += [
+        (
+            "profiles",
+            "Credible bands through the middle of each case.",
+            ensemble_figures.profiles(calibration.cases, layout),
+        ),
+        (
+            "ranks",
+            "A U shape is too narrow, a dome too wide, a slope biased.",
+            ensemble_figures.ranks(scores["rank_histogram"]),
+        ),
+    ]
+    return report

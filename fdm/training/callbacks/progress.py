@@ -1,0 +1,70 @@
+"""What a run prints: a summary of the data and the model, and a progress bar."""
+
+import math
+import warnings
+from typing import Any
+
+from lightning import Callback, Trainer
+from tqdm.auto import tqdm
+
+from fdm.training.devices import describe
+
+LOW_SHARE = 0.95
+
+
+def summarize(trainer: Trainer, module: Any) -> None:
+    examples, model = module.data.examples, module.model
+    layout, share = examples.layout, float(model.statistics.band_share)
+    weights = sum(p.numel() * (1 + p.is_complex()) for p in model.parameters())
+    ranks = f", on each of {trainer.world_size} ranks" * (trainer.world_size > 1)
+    lines = [
+        *examples.notes,
+        f"Examples: {len(examples.train):,} for training, {len(examples.validation):,} for "
+        f"validation and {len(examples.test):,} for testing",
+        f"Grid: {list(layout.grid)} ({', '.join(layout.kinds)}); channels: {layout.channels}",
+        f"Band: {list(model.space.band)} modes, which hold {share:.2%} of the variance",
+        f"Network: {type(model.steering.network).__name__} with {weights:,} weights",
+        f"Device: {describe(module.device)}, in {'bfloat16' if module.bf16 else 'float32'}{ranks}",
+    ]
+    print("\n".join(lines), flush=True)
+    if share < LOW_SHARE:
+        warnings.warn(
+            f"the other {1 - share:.0%} is sampled as Gaussian noise; raise `band`, or cut smaller "
+            "examples with `patch`",
+            stacklevel=1,
+        )
+
+
+class Progress(Callback):
+    """One bar for the whole run, in steps. Lightning's has one for each epoch."""
+
+    def __init__(self, *, bar: bool = True) -> None:
+        self.show = bar
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if trainer.is_global_zero:
+            summarize(trainer, module)
+        total = trainer.estimated_stepping_batches
+        self.bar = tqdm(
+            desc="Training",
+            total=total if total < math.inf else None,
+            initial=trainer.global_step,
+            disable=not (self.show and trainer.is_global_zero),
+            mininterval=1,
+        )
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self.bar.update(trainer.global_step - self.bar.n)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if not trainer.sanity_checking:
+            found = trainer.callback_metrics
+            self.bar.set_postfix(
+                loss=float(found.get("train/loss", math.nan)), validation=float(found["val/loss"])
+            )
+
+    def on_train_end(self, *_: Any) -> None:
+        if hasattr(self, "bar"):
+            self.bar.close()
+
+    on_exception = on_train_end
