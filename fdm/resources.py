@@ -30,7 +30,7 @@ def handling_stops(handler: Callable[[int, object], None]) -> Iterator[None]:
 @cache
 def memory_limit() -> int:
     """The machine's memory, or the lower limit that a scheduler or a container sets by cgroup."""
-    import psutil  # here, so that `fdm --help` need not wait for it
+    import psutil  # here, so that the command's help need not wait for it
 
     limits, own = [psutil.virtual_memory().total], Path("/proc/self/cgroup")
     for line in own.read_text().splitlines() if own.exists() else []:

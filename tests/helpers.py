@@ -1,7 +1,16 @@
+import atexit
+import json
 import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from lightning import Callback
 
@@ -10,6 +19,10 @@ from fdm.diffusion.mixture import GaussianMixture
 from fdm.diffusion.process import Process
 from fdm.diffusion.schedule import Schedule
 from fdm.sampling.noise import Noise
+
+STEPS = 30  # 140 training examples in batches of 8: the interruptions fall inside an epoch
+QUICK = {"max_steps": 4, "batch_size": 8, "network_args": {"width": 16}, "accelerator": "cpu"}
+QUICK |= {"bf16": False, "enable_progress_bar": False}
 
 
 def smooth_fields(count, grid, seed=0):
@@ -43,6 +56,43 @@ def fit(run, path, *options, steps=4):
 
 def succeed(*arguments):
     assert main([*map(str, arguments)]) == 0
+
+
+def callback(name, **arguments):
+    return "--trainer.callbacks+=" + json.dumps(
+        {"class_path": f"helpers.{name}", "init_args": arguments}
+    )
+
+
+def start(run, path, *options, launcher=(), **variables):
+    arguments = [
+        sys.executable,
+        *launcher,
+        "-m",
+        "fdm",
+        *fit_arguments(run, path, *options, steps=STEPS),
+    ]
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **variables}
+    with (run.parent / f"{run.name}{variables.get('SLURM_PROCID', '')}.log").open("w") as log:
+        process = subprocess.Popen(
+            arguments, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
+    process.log = Path(log.name)
+    return process
+
+
+def finish(process):
+    try:
+        return process.wait(180), process.log.read_text()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
 
 
 def tensor(values):
@@ -82,6 +132,31 @@ class Kill(Callback):
         last = trainer.global_rank == trainer.world_size - 1
         if last and trainer.fit_loop.epoch_loop.batch_idx == self.batch:
             os.kill(os.getpid(), self.signal)
+
+
+class KillJob(Callback):
+    """Signals every process of the job, as a scheduler does."""
+
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_before_backward(self, trainer, module, loss):
+        if trainer.global_step == self.step and trainer.is_global_zero:
+            own = psutil.Process()
+            for process in *own.children(recursive=True), own:
+                process.terminate()
+            time.sleep(1)
+            atexit.register(time.sleep, 7)
+
+
+class Fail(Callback):
+    def __init__(self, rank: int):
+        self.rank = rank
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_rank == self.rank:
+            raise RuntimeError("this rank broke")
+        time.sleep(1000)
 
 
 class Poison(Callback):

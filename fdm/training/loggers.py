@@ -8,7 +8,7 @@ import os
 import uuid
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -120,6 +120,11 @@ class StepWandb(WandbLogger, Callback):
         if not self.lost:
             with self._surviving():
                 self.experiment.finish()
+        if self.lost:
+            import wandb
+
+            with suppress(Exception):  # or the same error is raised again when Python exits
+                wandb.teardown()
 
 
 def sweep_trial() -> str | None:

@@ -122,6 +122,20 @@ def test_the_feature_distance_is_the_frechet_formula(weights):
     assert distance(b) == pytest.approx(expected, rel=1e-2)
 
 
+def test_weights_of_another_network_are_refused(weights):
+    import timm
+
+    whole = torch.load(weights)
+    deeper, prefixed = (
+        timm.create_model("resnet34").state_dict(),
+        {"net." + k: whole[k] for k in whole},
+    )
+    for other in deeper, prefixed, dict([*whole.items()][:20]):
+        torch.save(other, weights)
+        with pytest.raises(fdm.FdmError, match=r"weights\.pth \(it lacks"):
+            features.FeatureDistance("resnet18", [], weights)
+
+
 def test_fid_takes_its_weights_from_a_file(tmp_path):
     from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 

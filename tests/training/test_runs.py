@@ -6,21 +6,17 @@ import json
 import os
 import shutil
 import signal
-import socket
-import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import fit, fit_arguments, succeed
+from helpers import STEPS, callback, finish, fit, fit_arguments, free_port, start, succeed
 
 import fdm
 from fdm.cli import TRY_AGAIN, main
 from fdm.model.checkpoint import FORMAT, best_path, read, step_path, step_paths
 
-STEPS = 30  # 140 training examples in batches of 8: the interruptions fall inside an epoch
 COMMON = [
     "--trainer.log_every_n_steps=2",
     "--trainer.val_check_interval=4",
@@ -28,43 +24,6 @@ COMMON = [
     "--preview.steps=4",
 ]
 SINGLE = [*COMMON, "--trainer.accumulate_grad_batches=2"]
-
-
-def callback(name, **arguments):
-    return "--trainer.callbacks+=" + json.dumps(
-        {"class_path": f"helpers.{name}", "init_args": arguments}
-    )
-
-
-def start(run, path, *options, launcher=(), **variables):
-    arguments = [
-        sys.executable,
-        *launcher,
-        "-m",
-        "fdm",
-        *fit_arguments(run, path, *options, steps=STEPS),
-    ]
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), **variables}
-    with (run.parent / f"{run.name}{variables.get('SLURM_PROCID', '')}.log").open("w") as log:
-        process = subprocess.Popen(
-            arguments, env=environment, stdout=log, stderr=log, start_new_session=True
-        )
-    process.log = Path(log.name)
-    return process
-
-
-def finish(process):
-    try:
-        return process.wait(180), process.log.read_text()
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 def table(run):
@@ -334,3 +293,21 @@ def test_a_copied_runs_config_continues_the_copy(fields_file, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     succeed("fit", "--config", "copy/config.yaml", "--trainer.max_steps=6")
     assert step_path(tmp_path / "copy", 6).exists() and snapshot(tmp_path / "original") == before
+
+
+@pytest.mark.parametrize("batch", [5, 17])  # the second ends an epoch
+def test_a_run_in_epochs_resumes_bit_for_bit(batch, fields_file, tmp_path):
+    options = [*COMMON, "--trainer.max_epochs=2", "--preview.num=0", "--model.network=helpers.Tiny"]
+    fit(tmp_path / "whole", fields_file, *options, steps=STEPS)
+    arguments = fit_arguments(tmp_path / "run", fields_file, *options, steps=STEPS)
+    assert main([*arguments, callback("Kill", batch=batch, signal=signal.SIGTERM)]) == TRY_AGAIN
+    succeed(*arguments)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("first", [4, 6])  # with a scheduled validation, and without
+def test_an_extended_run_keeps_its_rhythm(first, fields_file, tmp_path):
+    for steps in first, 12:
+        fit(tmp_path, fields_file, *COMMON, "--preview.num=0", steps=steps)
+    assert [int(row["step"]) for row in table(tmp_path)] == list(range(2, 13, 2))
+    assert {int(row["step"]) for row in table(tmp_path) if row["val/loss"]} == {first, 4, 8, 12}
