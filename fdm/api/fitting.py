@@ -55,7 +55,7 @@ TRAINER: dict[str, Any] = {
 VALIDATE_EVERY = 100
 GROUPS = {
     "data": [*defaults(Fields)],
-    "model": [*defaults(ForcedDiffusion), *defaults(Settings)],
+    "model": [*defaults(ForcedDiffusion).keys() - {"trust"}, *defaults(Settings)],
     "trainer": [*defaults(Trainer)],
     "saving": [*defaults(Saver)],
     "sampler": ["integrator", "spacing", "start", "langevin"],  # `steps` would mislead
@@ -91,7 +91,7 @@ def fit(
     given = _routed(settings)
     data = _data(data, condition, given["data"])
     sampler = replace(built(Sampler, sampler or {}), **given["sampler"])
-    module = ForcedDiffusion(**given["model"] | {"sampler": sampler, "trust": None})
+    module = ForcedDiffusion(**given["model"], sampler=sampler, trust=None)
     options, saver = _trainer_options(given["trainer"]), Saver(**given["saving"])
     run = None if run is None or options["fast_dev_run"] else Path(run)
     if run and sweep_trial() not in (None, run.name):
@@ -121,7 +121,7 @@ def fit(
         step = found[1]["global_step"] if found else 0
         table = [StepCsv(saver.run, step)] if run else []
         preview.folder = preview.folder or saver.run / "previews"
-        trainer = _trainer(options, run, [preview, *table, saver])
+        trainer: Any = _trainer(options, run, [preview, *table, saver])
         trainer.loggers = [*table, *trainer.loggers]
         if trainer.is_global_zero and run:
             stack.enter_context(folder.only_writer(run))
@@ -165,7 +165,9 @@ def _data(data: Any, condition: Any, options: dict[str, Any]) -> FieldData:
         require(not extra, f"give {', '.join(extra)} to the DataModule itself")
         return data
     if isinstance(data, str | os.PathLike) and isinstance(condition, str | os.PathLike | None):
-        return Fields(path=Path(data), condition_path=condition and Path(condition), **options)
+        return Fields(
+            path=Path(data), condition_path=Path(condition) if condition else None, **options
+        )
     require(
         not isinstance(data, torch.utils.data.DataLoader),
         "for your own DataLoader, call Trainer.fit(fdm.ForcedDiffusion(), loader)",
@@ -195,7 +197,7 @@ def _trainer(options: dict[str, Any], run: Path | None, callbacks: list) -> Trai
         return list(value) if isinstance(value, list | tuple) else [value] * (value is not None)
 
     theirs, interval = listed(options["callbacks"]), options["val_check_interval"]
-    changes = {
+    changes: dict[str, Any] = {
         "accelerator": choose_accelerator() if options["accelerator"] == "auto" else None,
         "callbacks": [Progress(bar=options["enable_progress_bar"] is not False), *theirs],
         "plugins": [WholeFiles(), *listed(options["plugins"])],
@@ -206,8 +208,9 @@ def _trainer(options: dict[str, Any], run: Path | None, callbacks: list) -> Trai
     if isinstance(interval, int):  # Lightning counts batches, and fdm optimiser steps
         changes["val_check_interval"] = interval * options["accumulate_grad_batches"]
     changes = {name: value for name, value in changes.items() if value}
+    changes["enable_progress_bar"] = False
     try:
-        return Trainer(**options | changes | {"enable_progress_bar": False})
+        return Trainer(**options | changes)
     except ValueError as error:
         raise FdmError(str(error)) from error
 

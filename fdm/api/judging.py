@@ -89,11 +89,14 @@ def evaluate(
     if out:
         claim_folder(Path(out))
 
+    sampler = {k: v for k, v in options.items() if k not in ("batch_size", "devices")}
     if noise is not None or model.condition_layout:
-        measuring = {"noise": noise, "operator": operator, "mask": 1 if mask is None else mask}
+        options |= {"noise": noise, "operator": operator, "mask": 1 if mask is None else mask}
         indices = spread_out(len(unseen), cases)
-        parts = unseen.fields, unseen.conditions, indices, num or 128
-        report = ensemble_report(model, calibrate(model, *parts, seed=seed, **measuring, **options))
+        found = calibrate(
+            model, unseen.fields, unseen.conditions, indices, num or 128, seed=seed, **options
+        )
+        report = ensemble_report(model, found)
     else:
         usual = source.judged_samples if source else FieldData.judged_samples
         num = num or min(usual, max(64, MAX_VALUES // model.layout.size))
@@ -107,7 +110,6 @@ def evaluate(
         report = _judge_samples(model, samples, source, unseen, bool(foreign))
         if score:
             score.add(report, samples, unseen.fields)
-    sampler = {k: v for k, v in options.items() if k not in ("batch_size", "devices")}
     report.metrics |= {"step": model.step, "split": split, "seed": seed, "sampler": plain(sampler)}
     report.title = f"{model.name}, step {model.step:,}"
     if out:

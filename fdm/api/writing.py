@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,8 @@ def write(path: str | Path, model: Model, ensemble: Ensemble, inputs: Iterable =
     require_no_input(path, [*model.sources, *inputs])
     require(path.name != "metrics.csv" or not path.exists(), f"{path} holds a run's metrics")
     if path.suffix.lower() != ".png":
-        writers.write(path, ensemble.with_progress(), ensemble.leading, ensemble.grid, layout)
+        with closing(ensemble.with_progress()) as batches:  # the bar ends before any error shows
+            writers.write(path, batches, ensemble.leading, ensemble.grid, layout)
         return
     from fdm.plotting import figures  # matplotlib takes half a second
 

@@ -104,7 +104,8 @@ class FieldData(LightningDataModule, metaclass=Remembering):
 
     def train_dataloader(self) -> Batches:
         """An epoch is one pass, rounded up to whole steps. A run that needs none has no end."""
-        trainer, split = self.trainer, self.examples.train
+        trainer: Any = self.trainer
+        split = self.examples.train
         if trainer is None:
             return self._batches(split, self.batch_size, len(split) / self.batch_size)
         accumulate = trainer.accumulate_grad_batches

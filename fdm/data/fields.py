@@ -195,9 +195,9 @@ class Fields(FieldData):
 
     def open_test(self, path: Path, examples: Examples) -> Split:
         require(not self.patch, "a test file does not work with `patch`")
-        layouts = examples.layout, examples.condition_layout
-        labels = {"header": self.header, "index_column": self.index_column}
-        test = open_like(*layouts, path, None, (self.key, self.condition_key), **labels)
+        keys = self.key, self.condition_key
+        labels: dict[str, Any] = {"header": self.header, "index_column": self.index_column}
+        test = open_like(examples.layout, examples.condition_layout, path, None, keys, **labels)
         return self._select(test, self.test_rows(path, len(test)))
 
     def partition(self, count: int) -> list[np.ndarray]:

@@ -18,7 +18,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else first_line(error)
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else first_line(error)
         raise FdmError(f"cannot write {path}: {reason}") from error
     except RuntimeError as error:
         if not str(error).startswith("NetCDF"):

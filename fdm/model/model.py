@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -46,7 +46,7 @@ class Ensemble:
     batches: Iterator[np.ndarray]
     observation: Observation | None = None
 
-    def with_progress(self) -> Iterator[np.ndarray]:
+    def with_progress(self) -> Generator[np.ndarray]:
         with tqdm(desc="Sampling", total=math.prod(self.leading), unit="sample", delay=1) as bar:
             for batch in self.batches:
                 bar.update(len(batch))

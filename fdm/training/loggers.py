@@ -159,7 +159,7 @@ class Wandb:
             logger = StepWandb(
                 project=self.project,
                 entity=self.entity,
-                name=self.name or (run and run.resolve().name),
+                name=self.name or (run.resolve().name if run else None),
                 id=name,
                 save_dir=run or ".",
                 mode="offline" if self.offline else None,

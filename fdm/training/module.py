@@ -202,7 +202,9 @@ class ForcedDiffusion(LightningModule):
         require(hasattr(self, "model"), "this module is not trained; fit it, or load a checkpoint")
         if isinstance(batch, Batch):
             return batch
-        pairs = zip(parts(batch), (self.model.layout, self.model.condition_layout), strict=True)
+        pairs: Any = zip(
+            parts(batch), (self.model.layout, self.model.condition_layout), strict=True
+        )
         return Batch(*(to and to.from_file(x.reshape(len(x), *to.shape())) for x, to in pairs))
 
     def losses(self, steering: LearnedSteering, batch: Batch, key: list[int]) -> tuple[Tensor, ...]:
@@ -245,7 +247,8 @@ class ForcedDiffusion(LightningModule):
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         """Means since the last logging step. Only there does the loss leave the device."""
-        trainer, step = self.trainer, self.global_step
+        trainer: Any = self.trainer
+        step = self.global_step
         self.recent.append(outputs["loss"])  # Lightning has divided it by the accumulation
         if step == self.model.step:
             return

@@ -63,7 +63,7 @@ class Progress(Callback):
                 loss=float(found.get("train/loss", math.nan)), validation=float(found["val/loss"])
             )
 
-    def on_train_end(self, *_: Any) -> None:
+    def on_train_end(self, *_: Any, **__: Any) -> None:
         if hasattr(self, "bar"):
             self.bar.close()
 

@@ -42,7 +42,7 @@ class Saver(Callback):
     def __init__(self, *, seconds: float = 45.0, patience: int = 10) -> None:
         require(seconds >= 0 and patience >= 0, "`seconds` and `patience` cannot be negative")
         self.seconds, self.patience, self.signals = seconds, patience, ExitStack()
-        self.best, self.stale, self.gave_up_at = math.inf, 0, 0
+        self.best, self.stale, self.gave_up_at = math.inf, 0, 0.0
         self.signalled = self.leaving = self.pending = False
 
     def state_dict(self) -> dict:
