@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -29,7 +30,25 @@ def plain(value: Any) -> Any:
             return f"{value.__module__}.{value.__name__}"
     elif _is_settings(value):
         return {one.name: plain(getattr(value, one.name)) for one in fields(value)}
-    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+    return f"<{getattr(value, '__name__', type(value).__name__)}{_digest(value)}>"
+
+
+def _digest(value: Any) -> str:
+    """Tells two objects of one name apart, by the numbers and words that they hold."""
+    held = [*getattr(value, "keywords", {}).items(), *getattr(value, "__dict__", {}).items()]
+    if inspect.isfunction(value):
+        closure = inspect.getclosurevars(value).nonlocals.items()
+        held += [
+            *enumerate(value.__code__.co_consts),
+            *enumerate(value.__defaults__ or ()),
+            *closure,
+        ]
+    simple = [one for one in held if isinstance(one[1], int | float | str) and one[0] != "training"]
+    return (
+        f" {zlib.crc32(repr(simple).encode()):08x}"
+        if simple and not isinstance(value, type)
+        else ""
+    )
 
 
 def _is_settings(value: Any) -> bool:
@@ -71,7 +90,7 @@ def import_class(path: str, base: type, trust: Collection[str] | None) -> type:
     require(
         own or trust is None or module in ([trust] if isinstance(trust, str) else trust),
         f"this run names the class {path}, and importing it would run that module's code; if you "
-        f"trust it, pass `trust={module!r}`",
+        f"trust it, open it with `trust={module!r}`",
     )
     try:
         found = getattr(importlib.import_module(module), name)

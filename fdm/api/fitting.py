@@ -1,7 +1,6 @@
 """fdm.fit: route the settings to their parts, then start or resume the run."""
 
 import copy
-import difflib
 import itertools
 import logging
 import os
@@ -14,9 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
 from fdm.classes import defaults, plain
 from fdm.data.arrays import Arrays
@@ -25,7 +25,7 @@ from fdm.data.fields import Fields
 from fdm.errors import FdmError, Interrupted, require
 from fdm.model.checkpoint import open_run
 from fdm.model.model import Model, restore
-from fdm.model.settings import Settings, built
+from fdm.model.settings import Settings, built, require_known
 from fdm.sampling.sampler import Sampler
 from fdm.training import run as folder
 from fdm.training.callbacks.preview import Preview
@@ -55,7 +55,7 @@ TRAINER: dict[str, Any] = {
 VALIDATE_EVERY = 100
 GROUPS = {
     "data": [*defaults(Fields)],
-    "model": [*defaults(ForcedDiffusion).keys() - {"trust"}, *defaults(Settings)],
+    "model": [*defaults(ForcedDiffusion), *defaults(Settings)],
     "trainer": [*defaults(Trainer)],
     "saving": [*defaults(Saver)],
     "sampler": ["integrator", "spacing", "start", "langevin"],  # `steps` would mislead
@@ -88,12 +88,14 @@ def fit(
         settings: Any argument of `ForcedDiffusion`, `fdm.data.Fields` or Lightning's Trainer,
             `patience` and `seconds`, or the sampler's `integrator`, `spacing`, `start`, `langevin`.
     """
+    for name, group in ("sampler", sampler), ("preview", preview), ("wandb", wandb):
+        require(not isinstance(group, bool | str), f"`{name}` must be a dictionary of settings")
     given = _routed(settings)
     data = _data(data, condition, given["data"])
     sampler = replace(built(Sampler, sampler or {}), **given["sampler"])
-    module = ForcedDiffusion(**given["model"], sampler=sampler, trust=None)
+    module = ForcedDiffusion(**given["model"], sampler=sampler)
     options, saver = _trainer_options(given["trainer"]), Saver(**given["saving"])
-    run = None if run is None or options["fast_dev_run"] else Path(run)
+    run = None if run is None or options["fast_dev_run"] else Path(run).expanduser()
     if run and sweep_trial() not in (None, run.name):
         run /= str(sweep_trial())
     wandb = built(Wandb, wandb or {})
@@ -127,11 +129,11 @@ def fit(
             stack.enter_context(folder.only_writer(run))
             folder.store_config(run, config)
         if trainer.is_global_zero and watched:
-            stack.callback((logger := wandb.logger(run, config)).close)
+            stack.push((logger := wandb.logger(run, config)).close)
             trainer.loggers.append(logger)
             trainer.callbacks.append(logger)
         if found:
-            module.set_extra_state(found[1]["fdm"])  # so that no statistics are fitted again
+            module.continue_from(found[1]["fdm"])  # so that no statistics are fitted again
             if trainer.is_global_zero:
                 print(f"Resuming from step {step}", flush=True)
         try:
@@ -148,14 +150,10 @@ def fit(
 
 def _routed(settings: dict[str, Any]) -> dict[str, dict]:
     given: dict[str, dict] = defaultdict(dict)
+    require_known(settings, [*itertools.chain(*GROUPS.values())])
     for name, value in settings.items():
-        group = next((group for group, names in GROUPS.items() if name in names), None)
-        if group is None:
-            near = difflib.get_close_matches(name, [*itertools.chain(*GROUPS.values())], 1)
-            raise FdmError(
-                f"there is no setting `{name}`" + (f"; is it `{near[0]}`?" if near else "")
-            )
-        given[group][name] = value
+        group = next(group for group, names in GROUPS.items() if name in names)
+        given[group][name] = value.item() if isinstance(value, np.generic) else value
     return given
 
 
@@ -180,6 +178,8 @@ def _trainer_options(given: dict[str, Any]) -> dict[str, Any]:
     by_epochs = {"max_steps": -1} if given.get("max_epochs") else {}
     options = defaults(Trainer) | TRAINER | by_epochs | given
     options["max_epochs"] = options["max_epochs"] or -1
+    if isinstance(options["val_check_interval"], float):  # a share of an epoch
+        options["check_val_every_n_epoch"] = options["check_val_every_n_epoch"] or 1
     if options["val_check_interval"] is None and options["check_val_every_n_epoch"] is None:
         options["val_check_interval"] = VALIDATE_EVERY
     bounded = options["max_steps"] == -1 and (options["max_epochs"] > 0 or options["max_time"])
@@ -197,9 +197,13 @@ def _trainer(options: dict[str, Any], run: Path | None, callbacks: list) -> Trai
         return list(value) if isinstance(value, list | tuple) else [value] * (value is not None)
 
     theirs, interval = listed(options["callbacks"]), options["val_check_interval"]
+    bar = any(isinstance(one, ProgressBar) for one in theirs)
     changes: dict[str, Any] = {
         "accelerator": choose_accelerator() if options["accelerator"] == "auto" else None,
-        "callbacks": [Progress(bar=options["enable_progress_bar"] is not False), *theirs],
+        "callbacks": [
+            Progress(bar=options["enable_progress_bar"] is not False and not bar),
+            *theirs,
+        ],
         "plugins": [WholeFiles(), *listed(options["plugins"])],
         "enable_checkpointing": any(isinstance(one, Checkpoint) for one in theirs),
         "default_root_dir": run,
@@ -208,7 +212,7 @@ def _trainer(options: dict[str, Any], run: Path | None, callbacks: list) -> Trai
     if isinstance(interval, int):  # Lightning counts batches, and fdm optimiser steps
         changes["val_check_interval"] = interval * options["accumulate_grad_batches"]
     changes = {name: value for name, value in changes.items() if value}
-    changes["enable_progress_bar"] = False
+    changes["enable_progress_bar"] = bar
     try:
         return Trainer(**options | changes)
     except ValueError as error:

@@ -51,7 +51,8 @@ def evaluate(
         model: A model, a `ForcedDiffusion`, or the path of a run.
         held_out: Fields that training never saw. By default the `split` of the training data.
         condition: Their conditions, for a model trained on pairs.
-        train: The training data, if the model was loaded and its data has moved or was in memory.
+        train: The training data, or a tuple (fields, conditions), if the model was loaded and
+            its data has moved or was in memory.
         data: Changes to the arguments of the run's DataModule.
         out: A folder for metrics.json, the figures and report.html.
         num: Samples (by default 1,000, fewer for large fields) or members of an ensemble (128).
@@ -74,9 +75,15 @@ def evaluate(
         "give `noise`, the measurement's noise level",
     )
     model = load(model, trust=trust) if isinstance(model, str | Path) else model
-    model = model if isinstance(model, Model) else model.model
+    model = model if isinstance(model, Model) else model.trained()
     require(not features or model.layout.picture == "mask", "`features` is for MNIST-SDF only")
-    source = _training_data(model, train, data or {}, trust, needed=held_out is None)
+    require(condition is None or held_out is not None, "`condition` belongs to `held_out` fields")
+    paired = (
+        model.condition_layout and held_out is not None and not isinstance(held_out, str | Path)
+    )
+    source = (
+        None if paired else _training_data(model, train, data or {}, trust, needed=held_out is None)
+    )
     examples = source and source.examples
     if held_out is None:
         assert examples
@@ -132,7 +139,10 @@ def _training_data(
     arguments.pop("mirror", None)  # a checkpoint may not name a download address
     if isinstance(train, str | os.PathLike):
         arguments["path"], train = train, None
-    path, in_memory = arguments.get("path"), recipe["class"] in ("Arrays", "Gathered")
+    path, in_memory = (
+        arguments.get("path"),
+        recipe["class"] in ("Arrays", "Gathered") or saved["class_path"][0] == "<",
+    )
     if train is None and not (
         Path(path).exists() or glob.glob(str(path)) if path else not in_memory
     ):
@@ -141,7 +151,8 @@ def _training_data(
         return None
     try:
         if train is not None:
-            data = train if isinstance(train, FieldData) else Arrays(train, **arguments)
+            pair = train if isinstance(train, tuple) else (train,)
+            data = train if isinstance(train, FieldData) else Arrays(*pair, **arguments)
         else:
             kind = Fields if in_memory else import_class(saved["class_path"], FieldData, trust)
             data = kind(**arguments)

@@ -9,7 +9,6 @@ import numpy as np
 
 from fdm.errors import require
 from fdm.io import writers
-from fdm.io.files import require_no_input
 from fdm.model.model import Ensemble, Model
 
 
@@ -18,9 +17,8 @@ def write(path: str | Path, model: Model, ensemble: Ensemble, inputs: Iterable =
 
     Neither the model's own data nor any of the `inputs` is ever replaced.
     """
-    path, layout = Path(path), model.layout
-    require_no_input(path, [*model.sources, *inputs])
-    require(path.name != "metrics.csv" or not path.exists(), f"{path} holds a run's metrics")
+    require(isinstance(ensemble, Ensemble), "`ensemble` must come from model.stream")
+    path, layout = model.output(path, inputs), model.layout
     if path.suffix.lower() != ".png":
         with closing(ensemble.with_progress()) as batches:  # the bar ends before any error shows
             writers.write(path, batches, ensemble.leading, ensemble.grid, layout)

@@ -27,7 +27,7 @@ FLAGS = {
     "seed": "seed_everything",
 }
 # What only Python can be given: objects, and what belongs to a user's own loader.
-PYTHON_ONLY = {"sampler", "seed", "channel_axis", "trust", "covariance", "network", "folder"}
+PYTHON_ONLY = {"sampler", "seed", "channel_axis", "covariance", "network", "folder"}
 
 
 def make_parser() -> ArgumentParser:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,11 +28,22 @@ class Arrays(Fields):
         super().__init__(**options)
         self.given = fields, condition
 
+    def files(self) -> list[str]:
+        """A path, a memory map or a DataArray may stand for a file."""
+        names = [
+            getattr(one, "filename", None) or getattr(one, "encoding", {}).get("source") or one
+            for one in self.given
+        ]
+        return [
+            *super().files(),
+            *(os.path.abspath(one) for one in names if isinstance(one, str | os.PathLike)),
+        ]
+
 
 def parts(batch: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The fields and the conditions in a batch of a user's loader."""
     if isinstance(batch, Mapping):
-        batch = batch.get("fields"), batch.get("conditions")
+        batch = batch.get("fields"), batch.get("conditions", batch.get("condition"))
     fields, *rest = batch if isinstance(batch, list | tuple) else [batch]
     require(
         isinstance(fields, torch.Tensor) and len(rest) <= 1,

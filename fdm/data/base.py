@@ -84,6 +84,11 @@ class FieldData(LightningDataModule, metaclass=Remembering):
         }
         return {"class_path": name, "init_args": plain(arguments)}
 
+    def files(self) -> list[str]:
+        """The inputs, which no output may replace."""
+        arguments = self.source()["init_args"]
+        return [value for name, value in arguments.items() if name.endswith("path") and value]
+
     def recipe(self) -> dict:
         """What must stay the same for a resumed run to be the same run."""
         examples = self.examples

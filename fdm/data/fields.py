@@ -234,9 +234,10 @@ class Fields(FieldData):
             given = open_arrays(holder, self.condition_key, option="condition_key")
             require(
                 given[0].shape[0] == len(whole),
-                f"{arrays[0]} holds {len(whole):,} examples and {given[0]} holds "
+                f"{arrays[0]} holds {len(whole):,} examples and the condition, {given[0]}, "
                 f"{given[0].shape[0]:,}; pairs need equal counts",
             )
+            Layout(axes=arrays[0].axes).check_axes(given[0].axes, "the condition")
             condition_layout = _condition_layout(given, layout, self.condition_channel_axis)
             whole.conditions = Rows(given, condition_layout, everything)
             arrays = arrays + given
@@ -253,6 +254,7 @@ class Fields(FieldData):
     def _with_periodic(self, layout: Layout, arrays: list[Array]) -> Layout:
         if self.periodic is None:
             return layout
+        require(np.ndim(self.periodic), "`periodic` must be a list of axes")
         count = len(arrays[0].shape)
         channels = layout.channel_axis if len(arrays) == 1 else None
         numbers = [axis for axis in range(1, count) if axis != channels]

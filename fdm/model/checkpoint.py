@@ -32,6 +32,11 @@ def step_paths(run: Path) -> list[Path]:
     return sorted((run / "checkpoints").glob("step-" + "[0-9]" * 8 + ".ckpt"), reverse=True)
 
 
+def belongs_to_run(path: Path) -> bool:
+    ours = path.parent.name == "checkpoints" or path.name in ("config.yaml", "metrics.csv")
+    return ours and any(map(step_paths, path.resolve().parents[:2]))
+
+
 def write(checkpoint: dict, path: Path) -> None:
     content = io.BytesIO()  # torch would report a full disk as a bare RuntimeError
     torch.save(checkpoint, content)
@@ -68,6 +73,9 @@ def migrate(checkpoint: dict, source: object) -> dict:
         progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
         for counts in progress["total"], progress["current"]:
             counts["ready"] = counts["completed"]
+    if found == 2:
+        arguments = checkpoint["fdm"]["data"]["init_args"]
+        checkpoint["fdm"]["files"] = [arguments.get("path"), arguments.get("test_path")]
     checkpoint["fdm"]["format"] = FORMAT
     return checkpoint
 

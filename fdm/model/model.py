@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 from fdm.classes import plain, require_stored
 from fdm.errors import FdmError, require
 from fdm.io.files import require_no_input
+from fdm.io.readers import Array, read_values
 from fdm.model import checkpoint as checkpoints
 from fdm.model.checkpoint import AVERAGE, FORMAT
 from fdm.model.observation import Observation
@@ -47,16 +48,19 @@ class Ensemble:
     observation: Observation | None = None
 
     def with_progress(self) -> Generator[np.ndarray]:
-        with tqdm(desc="Sampling", total=math.prod(self.leading), unit="sample", delay=1) as bar:
+        total, count = math.prod(self.leading), 0
+        with tqdm(desc="Sampling", total=total, unit="sample", delay=1) as bar:
             for batch in self.batches:
                 bar.update(len(batch))
+                count += len(batch)
                 yield batch
+        require(count == total, "this stream has been read already; call model.stream again")
 
     def gather(self) -> np.ndarray:
-        first = next(self.batches)
+        first = next(batches := self.with_progress())
         whole = np.empty((math.prod(self.leading), *first.shape[1:]), first.dtype)
         whole[: len(first)], done = first, len(first)
-        for batch in self.batches:
+        for batch in batches:
             whole[done : done + len(batch)] = batch
             done += len(batch)
         return whole.reshape(*self.leading, *first.shape[1:])
@@ -114,8 +118,9 @@ class Model(Prior):
         """
         for name, value in ("num", num), ("batch_size", batch_size), ("devices", devices):
             require(value is None or value >= 1, f"`{name}` is {value}; it must be at least 1")
-        require(seed >= 0, f"`seed` is {seed}; it cannot be negative")
-        sizes = self.layout.check_grid(None if grid is None else list(grid))
+        require(seed is not None and seed >= 0, f"`seed` is {seed}; it must be 0 or more")
+        sampler = built(Sampler, sampler)
+        sizes = self.layout.check_grid(None if grid is None else np.ravel(grid).tolist())
         values = self.layout.channels * math.prod(sizes)
         batch = min(batch_size or self.batch_size(sizes), 2**20)
         matrices = sum(a * b for a, b in zip(sizes, self.space.modes, strict=True))
@@ -131,8 +136,10 @@ class Model(Prior):
             )
             changes = {"steps": sampler.steps if sampler else POSTERIOR_STEPS, **changes}
         settings = built(type(sampler or self.sampler), vars(sampler or self.sampler) | changes)
+        if self.condition_layout and condition is not None and not isinstance(condition, Array):
+            condition = read_values(condition, like=self.condition_layout)
         conditions, stacked = self._conditions(condition)
-        leading = (np.shape(condition)[0], num) if stacked else (num,)
+        leading = (condition.shape[0], num) if stacked else (num,)
         observation = None
 
         def job(model: Model, start: int, stop: int) -> Tensor:
@@ -159,8 +166,15 @@ class Model(Prior):
 
     def save(self, path: str | Path) -> None:
         """Write one file, which `fdm.load` and the commands open."""
-        require_no_input(Path(path), self.sources)
-        checkpoints.write(self.checkpoint(), Path(path))
+        if not (torch.distributed.is_initialized() and torch.distributed.get_rank()):
+            checkpoints.write(self.checkpoint(), self.output(path))
+
+    def output(self, path: str | Path, inputs: Iterable = ()) -> Path:
+        """A place to write that is no input, and none of a run's own files."""
+        path = Path(path).expanduser()
+        require_no_input(path, [*self.origin["files"], *inputs])
+        require(not checkpoints.belongs_to_run(path), f"{path} is part of a run; write elsewhere")
+        return path
 
     def checkpoint(self) -> dict:
         return {
@@ -182,11 +196,9 @@ class Model(Prior):
             **self.origin,
         }
 
-    @property
-    def sources(self) -> list[str]:
-        """The files that the model was trained and is tested on."""
-        arguments = self.origin["data"]["init_args"]
-        return [value for name, value in arguments.items() if name.endswith("path") and value]
+    def __getstate__(self) -> dict:
+        """A copy for another device needs neither the data nor its trainer."""
+        return {**vars(self), "data": None}
 
     def batch_size(self, grid: Sequence[int]) -> int:
         values = self.layout.channels * math.prod(grid)
@@ -204,8 +216,6 @@ class Model(Prior):
             condition is not None,
             f"this model was trained on pairs and needs `condition`, of shape {shape}",
         )
-        if not hasattr(condition, "rows"):  # a lazy array from a file stays on the disk
-            condition = torch.as_tensor(np.array(condition, float)).numpy()
         found = tuple(condition.shape)
 
         one = squeezed(found) == squeezed(shape) and len(found) <= len(shape)
@@ -265,16 +275,17 @@ def rebuild(
     settings = Settings(**saved["settings"])
     if sampler is None:
         require_stored(saved["sampler"], "sampler")
+    sampler = built(Sampler, sampler or saved["sampler"] | changes)
     with seeded(0):
         model = Model(
             settings if network is None else replace(settings, network=network),
             Layout.from_dict(saved["layout"]),
             saved["condition_layout"] and Layout.from_dict(saved["condition_layout"]),
             Statistics(**saved["statistics"]),
-            sampler=sampler or built(Sampler, saved["sampler"] | changes),
+            sampler=built(type(sampler), vars(sampler) | changes),
             trust=trust,
         )
-    model.origin = {name: saved[name] for name in ("recipe", "data")}
+    model.origin = {name: saved[name] for name in ("recipe", "data", "files")}
     return model.requires_grad_(False).eval()
 
 
@@ -298,6 +309,6 @@ def load(run: str | Path, *, trust: Collection[str] = (), **objects: Any) -> Mod
         objects: The `network`, `sampler`, `start` or `integrator`, if training was given an
             object of your own. Code is never stored.
     """
-    model = restore(checkpoints.open_run(run), trust or (), **objects)
+    model = restore(checkpoints.open_run(Path(run).expanduser()), trust or (), **objects)
     model.name = Path(run).resolve().name
     return model.to("cuda" if torch.cuda.is_available() else "cpu")

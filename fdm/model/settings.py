@@ -1,14 +1,17 @@
 """What defines a model, apart from its data and its weights."""
 
-from collections.abc import Callable
+import difflib
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import nn
 
+from fdm.classes import defaults
 from fdm.diffusion.covariance import Covariance, Spectrum
 from fdm.diffusion.schedule import Schedule
-from fdm.errors import FdmError, require
+from fdm.errors import require
 
 Plain = bool | int | float | list | dict | None | str  # an untyped dict would keep "false" as text
 Kind = TypeVar("Kind")
@@ -16,10 +19,20 @@ Kind = TypeVar("Kind")
 
 def built(kind: type[Kind], value: Any) -> Kind:
     """A group of settings may be given as a dictionary, which is also how it is stored."""
-    try:
-        return kind(**value) if isinstance(value, dict) else value
-    except TypeError as error:
-        raise FdmError(f"{value} are not settings of {kind.__name__}: {error}") from error
+    if not isinstance(value, dict):
+        return value
+    require_known(value, defaults(kind))
+    return kind(**value)
+
+
+def require_known(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        near = difflib.get_close_matches(name, known, 1)
+        near = [f"max_{name}"] if f"max_{name}" in known else near
+        require(
+            name in known,
+            f"there is no setting `{name}`" + "".join(f"; is it `{one}`?" for one in near),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +66,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         require(0 <= self.gamma <= 1, f"`gamma` is {self.gamma}; it must lie in [0, 1]")
+        for name in "band", "modes":
+            require(
+                np.ndim(value := getattr(self, name)) or value is None, f"`{name}` must be a list"
+            )
         for name, kind in ("covariance", Covariance), ("schedule", Schedule):
             object.__setattr__(self, name, built(kind, getattr(self, name)))
         require(type(self.schedule) is Schedule, "`schedule` must be an fdm.Schedule")

@@ -115,11 +115,11 @@ class StepWandb(WandbLogger, Callback):
                 super().log_image(*args, **kwargs)
 
     @rank_zero_only
-    def close(self) -> None:
+    def close(self, kind: type | None, *_: Any) -> None:
         """So that the next fit in this process gets a W&B run of its own."""
         if not self.lost:
             with self._surviving():
-                self.experiment.finish()
+                self.experiment.finish(exit_code=int(kind is not None))
         if self.lost:
             import wandb
 

@@ -3,7 +3,6 @@
 import copy
 import math
 import time
-from collections.abc import Collection
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
-from fdm.classes import differences, plain
+from fdm.classes import defaults, differences, plain
 from fdm.data.arrays import Gathered, parts
 from fdm.data.base import FieldData
 from fdm.data.batches import Batch
@@ -20,10 +19,11 @@ from fdm.errors import require
 from fdm.model.checkpoint import AVERAGE, migrate
 from fdm.model.fitting import fit_statistics
 from fdm.model.model import Model, rebuild
-from fdm.model.settings import Settings, built
+from fdm.model.settings import Settings, built, require_known
 from fdm.resources import require_memory
 from fdm.sampling.noise import lending, seeded
 from fdm.sampling.sampler import Sampler
+from fdm.space.layout import squeezed
 from fdm.training.devices import has_fast_bf16, require_usable
 from fdm.training.optimizer import Muon
 from fdm.training.ranks import on_first_rank
@@ -49,12 +49,12 @@ class ForcedDiffusion(LightningModule):
         sampler: How the model samples by default.
         seed: Of the first weights, the order of the examples and the noise.
         channel_axis: The axis of channels in the batches of your own loader, or 0 for none.
-        trust: Modules outside fdm that a checkpoint may import its network from.
     """
 
     model: Model
     steering: LearnedSteering  # the raw weights
     data: FieldData
+    loaded_step = 0
 
     def __init__(
         self,
@@ -70,7 +70,6 @@ class ForcedDiffusion(LightningModule):
         sampler: Sampler | None = None,
         seed: int = 0,
         channel_axis: int | None = None,
-        trust: Collection[str] | None = (),
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -78,9 +77,10 @@ class ForcedDiffusion(LightningModule):
         require(0 <= average < 1, f"`average` is {average}; it must lie in [0, 1)")
         require(optimizer in ("muon", "adam"), f"`optimizer` is {optimizer!r}, not muon or adam")
         require(times in ("log", "uniform"), f"`times` is {times!r}, not log or uniform")
-        require(seed >= 0, f"`seed` is {seed}; it cannot be negative")
+        require(seed is not None and seed >= 0, f"`seed` is {seed}; it must be 0 or more")
+        require_known(settings, [*defaults(Settings), *defaults(ForcedDiffusion)])
         self.settings, self.sampler = Settings(**settings), built(Sampler, sampler)
-        self.channel_axis, self.trust = channel_axis, trust
+        self.channel_axis = channel_axis
         self.seed, self.bf16 = seed, bf16
         schedule = {"learning_rate": learning_rate, "warmup": warmup, "decay": decay}
         rest = {"optimizer": optimizer, "average": average, "times": times, "compile": compile}
@@ -88,9 +88,12 @@ class ForcedDiffusion(LightningModule):
             plain(schedule | rest | {"bf16": bf16, "seed": seed}) | plain(self.settings)
         )
 
-    def sample(self, num: int = 1, **options: Any) -> np.ndarray:
+    def trained(self) -> Model:
         require(hasattr(self, "model"), "this module is not trained; fit it, or load a checkpoint")
-        return self.model.sample(num, **options)
+        return self.model
+
+    def sample(self, num: int = 1, **options: Any) -> np.ndarray:
+        return self.trained().sample(num, **options)
 
     def recipe(self, data: FieldData) -> dict:
         """What must stay the same for a resumed run to be the same run."""
@@ -110,11 +113,14 @@ class ForcedDiffusion(LightningModule):
         if self.bf16 is None:
             self.bf16 = trainer.precision == "bf16-mixed" or has_fast_bf16(device)
         if isinstance(trainer.datamodule, FieldData):
+            require(self.channel_axis is None, "give `channel_axis` to the DataModule")
             self.data = trainer.datamodule
         elif stage == "fit":
+            known = hasattr(self, "model")
+            axis = self.model.layout.channel_axis or 0 if known else self.channel_axis
             # The public attribute is set only once a resume has restored the loader.
             with seeded(self.seed):
-                self.data = Gathered(trainer.fit_loop._data_source.dataloader(), self.channel_axis)
+                self.data = Gathered(trainer.fit_loop._data_source.dataloader(), axis)
         if stage == "fit":
             if not hasattr(self, "model"):
                 self._build()
@@ -135,7 +141,7 @@ class ForcedDiffusion(LightningModule):
             self._adopt(Model(self.settings, layout, examples.condition_layout, statistics))
 
     def _adopt(self, model: Model) -> None:
-        model.sampler = self.sampler or model.sampler
+        model.sampler, model.step = self.sampler or model.sampler, self.loaded_step
         self.model, self.settings = model.requires_grad_(False).eval(), model.settings
         self.steering = copy.deepcopy(model.steering).requires_grad_().train()
         if self.hparams["compile"]:
@@ -151,21 +157,28 @@ class ForcedDiffusion(LightningModule):
             shapes[0] == shapes[1],
             f"this model has fields and conditions of shapes {shapes[0]}, and the data {shapes[1]}",
         )
-        model.origin, model.data = {"recipe": self.recipe(data), "data": data.source()}, data
+        model.origin = {"recipe": self.recipe(data), "data": data.source(), "files": data.files()}
+        model.data = data
 
     def get_extra_state(self) -> dict | None:
         return self.model.blueprint() if hasattr(self, "model") else None
 
     def set_extra_state(self, saved: dict) -> None:
         """The state dict builds the model that it needs, also after ranks were spawned."""
-        own, named = self.settings.network, isinstance(self.settings.network, str)
-        if exists := hasattr(self, "model"):
-            changes = [how for _, how in differences(saved["settings"], plain(self.settings))]
-            require(not changes, f"the checkpoint holds another model: {'; '.join(changes)}")
-            if self.model.statistics.c is saved["statistics"]["c"]:
-                return
-        trust = None if exists else self.trust
-        self._adopt(rebuild(saved, trust, None if named else own, self.sampler))
+        if hasattr(self, "model"):
+            return self.continue_from(saved)
+        own = self.settings.network  # a name may have come from the checkpoint, and is not trusted
+        require(
+            not isinstance(own, str) or saved["settings"]["network"].startswith("fdm."),
+            f"code is never stored; pass the class {saved['settings']['network']} as `network`",
+        )
+        self._adopt(rebuild(saved, (), None if isinstance(own, str) else own, self.sampler))
+
+    def continue_from(self, saved: dict) -> None:
+        """Take the statistics of an earlier model with this module's own settings."""
+        changes = [how for _, how in differences(saved["settings"], plain(self.settings))]
+        require(not changes, f"the checkpoint holds another model: {'; '.join(changes)}")
+        self._adopt(rebuild(saved, None, self.settings.network, self.sampler))
         if self._trainer and self.trainer.state.fn == "fit" and hasattr(self, "data"):
             self._attach(self.data)
 
@@ -176,7 +189,11 @@ class ForcedDiffusion(LightningModule):
         state = migrate(checkpoint, "the checkpoint")["state_dict"]
         for name in [name for name in state if name.startswith(AVERAGE)]:
             state.setdefault(name.removeprefix(AVERAGE), state[name])  # a saved model has no raw
-        state[EXTRA] = checkpoint["fdm"]
+        saved = state[EXTRA] = checkpoint["fdm"]
+        asked = {k: v for k, v in plain(self.settings).items() if v != plain(Settings())[k]}
+        for name in asked.keys() - {"network"}:
+            require(asked[name] == saved["settings"][name], f"`{name}` is fixed by the checkpoint")
+        self.loaded_step = checkpoint["global_step"]
 
     def configure_optimizers(self) -> Muon:
         named, muon = self.steering.named_parameters(), self.hparams["optimizer"] == "muon"
@@ -199,13 +216,19 @@ class ForcedDiffusion(LightningModule):
 
     def arranged(self, batch: Any) -> Batch:
         """A user's own batches are in their own axis order."""
-        require(hasattr(self, "model"), "this module is not trained; fit it, or load a checkpoint")
+        model = self.trained()
         if isinstance(batch, Batch):
             return batch
-        pairs: Any = zip(
-            parts(batch), (self.model.layout, self.model.condition_layout), strict=True
-        )
-        return Batch(*(to and to.from_file(x.reshape(len(x), *to.shape())) for x, to in pairs))
+        found: list[Any] = []
+        for x, layout in zip(parts(batch), (model.layout, model.condition_layout), strict=True):
+            shape, wanted = None if x is None else x.shape[1:], layout and layout.shape()
+            require(
+                (x is None) == (layout is None) and squeezed(shape or ()) == squeezed(wanted or ()),
+                f"a batch holds examples of shape {shape}, where this model has {wanted}",
+            )
+            if layout and x is not None:
+                found.append(layout.from_file(x.reshape(len(x), *layout.shape())))
+        return Batch(*found)
 
     def losses(self, steering: LearnedSteering, batch: Batch, key: list[int]) -> tuple[Tensor, ...]:
         """Each example's loss and clock. All randomness, dropout too, follows from the key."""

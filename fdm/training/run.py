@@ -17,8 +17,12 @@ FILES_BY_STEP = ("checkpoints/step-*.ckpt", "previews/samples-*.png", "previews/
 # Where a run happens is no change to it.
 PLACES = {
     *(f"trainer.{name}" for name in ("accelerator", "devices", "num_nodes", "strategy")),
-    *(f"trainer.{name}" for name in ("default_root_dir", "enable_progress_bar", "callbacks")),
+    *(f"trainer.{name}" for name in ("default_root_dir", "enable_progress_bar")),
     *(f"data.init_args.{name}" for name in ("path", "root", "num_workers")),
+}
+EPOCH = {"data.init_args.batch_size"} | {
+    f"trainer.{name}"
+    for name in ("devices", "num_nodes", "accumulate_grad_batches", "limit_train_batches")
 }
 
 
@@ -65,6 +69,9 @@ def is_finished(run: Path, checkpoint: dict, config: dict) -> bool:
     state, limits = checkpoint["callbacks"]["Saver"], config["trainer"]
     earlier = state.get("config") or stored_config(run)  # format 2 has only the file
     before = earlier.get("trainer", {})
+    if limits["max_epochs"] != -1:  # the schedule of the learning rate rests on an epoch's steps
+        changes = [how for name, how in differences(earlier, config) if name in EPOCH]
+        require(not changes, f"a run with `max_epochs` keeps its epochs: {'; '.join(changes)}")
     extended = any(limits[name] != before.get(name) for name in ("max_steps", "max_epochs"))
     if not (
         0 <= limits["max_steps"] <= max(checkpoint["global_step"], state["gave_up_at"])

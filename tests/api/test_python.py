@@ -1,5 +1,6 @@
 """fdm.fit, fdm.evaluate and fdm.load, as a notebook uses them."""
 
+import copy
 import re
 import runpy
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import pytest
 import torch
 import xarray as xr
 from helpers import QUICK, Tiny, smooth_fields, succeed
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
 
 import fdm
 from fdm.model.checkpoint import read, step_paths
@@ -125,7 +126,7 @@ def test_a_network_that_is_built_already_and_a_sampler_of_your_own(tmp_path):
     ("call", "message"),
     [
         (lambda: fit(FIELDS, gama=1), "is it `gamma`"),
-        (lambda: fit(FIELDS, steps=600), "is it `max_steps`|is it `min_steps`"),
+        (lambda: fit(FIELDS, steps=600), "is it `max_steps`"),
         (lambda: fit(np.ones((9, 3, 16, 16))), "`channel_axis`"),
         (lambda: fit(np.ma.masked_greater(FIELDS, 2)), "missing"),
         (lambda: fit([FIELDS[0], FIELDS[0, :2]]), "no array"),
@@ -133,7 +134,9 @@ def test_a_network_that_is_built_already_and_a_sampler_of_your_own(tmp_path):
         (lambda: fit(FIELDS, covariance={"kind": "pink"}), "pink"),
         (lambda: fit(FIELDS, optimizer="sgd"), "`optimizer`"),
         (lambda: fit(FIELDS).sample(condition=1), "`condition`"),
-        (lambda: fit(FIELDS).sample(stepz=1), "stepz"),
+        (lambda: fit(FIELDS).sample(stepz=1), "is it `steps`"),
+        (lambda: fit(FIELDS, band=4), "`band`"),
+        (lambda: fdm.evaluate(fdm.ForcedDiffusion(), FIELDS), "not trained"),
     ],
 )
 def test_errors_name_pythons_arguments(call, message):
@@ -155,6 +158,8 @@ def test_no_message_below_the_command_line_names_a_flag():
         ({"max_steps": -1, "max_epochs": 3, "limit_train_batches": 2}, 6),
         ({"check_val_every_n_epoch": 1, "reload_dataloaders_every_n_epochs": 1}, 4),
         ({"limit_val_batches": 0}, 4),
+        ({"val_check_interval": 0.5, "callbacks": [TQDMProgressBar()]}, 4),
+        ({"val_check_interval": 1, "callbacks": [EarlyStopping("val/loss", 9, 1)]}, 2),
         ({"overfit_batches": 1, "limit_val_batches": 2}, 4),
         ({"num_sanity_val_steps": 2, "inference_mode": True, "precision": "bf16-mixed"}, 4),
         ({"enable_checkpointing": True, "enable_model_summary": True}, 4),
@@ -162,9 +167,10 @@ def test_no_message_below_the_command_line_names_a_flag():
     ],
 )
 def test_lightnings_options_work(options, step, tmp_path, capsys):
+    again = copy.deepcopy(options)
     assert fit(FIELDS, run=tmp_path, preview={"num": 0}, **options).step == step
     assert read(step_paths(tmp_path)[0])["global_step"] == step
-    assert fit(FIELDS, run=tmp_path, preview={"num": 0}, **options).step == step
+    assert fit(FIELDS, run=tmp_path, preview={"num": 0}, **again).step == step
     assert "is finished" in capsys.readouterr().out
 
 
@@ -188,3 +194,46 @@ def test_the_example_goes_from_arrays_to_a_posterior(tmp_path, monkeypatch):
     error, spread = made["ensemble"].mean(0) - made["truth"], made["held_out"].std()
     assert np.sqrt(np.mean(error**2)) < 0.3 * spread
     assert 0.75 < made["checked"]["coverage_90"] < 0.98 and (tmp_path / "posterior.png").exists()
+
+
+def test_an_object_with_other_numbers_makes_another_run(tmp_path):
+    def network(width):
+        return lambda shape: Tiny(shape, width)
+
+    train = partial(fit, FIELDS, run=tmp_path, network_args={}, preview={"num": 0})
+    assert train(network=network(4)).step == train(network=network(4)).step
+    with pytest.raises(fdm.FdmError, match="another run"):
+        train(network=network(5))
+
+
+def test_python_loses_no_file_either(tmp_path):
+    np.save(path := tmp_path / "x.npy", FIELDS)
+    for fields, condition in (path, FIELDS), (FIELDS, path), (np.load(path, "r"), None):
+        model = fit(fields, condition=condition)
+        with pytest.raises(fdm.FdmError, match="the input"):
+            model.save(path)
+    fit(FIELDS, run=tmp_path / "run", preview={"num": 0})
+    with pytest.raises(fdm.FdmError, match="part of a run"):
+        model.save(tmp_path / "run/checkpoints/best.ckpt")
+    fdm.write(tmp_path / "s.npy", copy.deepcopy(model), stream := model.stream(3))
+    with pytest.raises(fdm.FdmError, match="read already"):
+        fdm.write(tmp_path / "s.npy", model, stream)
+    np.testing.assert_array_equal(np.load(tmp_path / "s.npy"), model.sample(3))
+
+
+def test_a_labelled_condition_that_runs_another_way_is_refused():
+    fields = xr.DataArray(FIELDS[..., :6], {"x": np.arange(6.0)}, ("time", "y", "x"))
+    model = fit(fields, condition=fields)
+    for other in fields.transpose("time", "x", "y"), fields[..., ::-1]:
+        for call in partial(fit, fields), model.sample:
+            with pytest.raises(fdm.FdmError, match=r"transpose|reindex"):
+                call(condition=other)
+
+
+def test_a_resume_imports_nothing_that_only_the_checkpoint_names(tmp_path):
+    fit(FIELDS, run=tmp_path, preview={"num": 0})
+    checkpoint = read(path := step_paths(tmp_path)[0])
+    checkpoint["fdm"]["settings"]["network"] = "stranger.Thing"
+    torch.save(checkpoint, path)
+    with pytest.raises(fdm.FdmError, match="another model"):
+        fit(FIELDS, run=tmp_path, preview={"num": 0}, max_steps=6)

@@ -28,7 +28,7 @@ def test_no_output_replaces_an_input(fields_file, tmp_path, refused):
         assert (tmp_path / out).read_bytes() == fields_file.read_bytes()
     np.save(seen := moved / "seen.npy", np.zeros((13, 18)))
     assert "the input" in refused("sample", run, "--observed", seen, "--noise=1", "--out", seen)
-    assert "metrics" in refused("sample", run, "--out", run / "metrics.csv")
+    assert "part of a run" in refused("sample", run, "--out", run / "metrics.csv")
     with pytest.raises(fdm.FdmError, match="the input"):
         fdm.load(run).save(tmp_path / "train.npy")
 

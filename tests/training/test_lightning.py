@@ -66,9 +66,10 @@ def test_a_stock_checkpoint_resumes_bit_for_bit(when, tmp_path):
 def test_a_saved_model_trains_on_and_a_foreign_class_is_not_imported(tmp_path):
     Trainer(max_steps=3, **BARE).fit(first := small(network=Tiny), Arrays(FIELDS))
     first.model.save(path := tmp_path / "model")
-    with pytest.raises(fdm.FdmError, match="trust='helpers'"):
+    with pytest.raises(fdm.FdmError, match="as `network`"):
         fdm.ForcedDiffusion.load_from_checkpoint(path)
-    same(first, fdm.ForcedDiffusion.load_from_checkpoint(path, trust="helpers"))
+    with pytest.raises(fdm.FdmError, match="`gamma` is fixed"):
+        fdm.ForcedDiffusion.load_from_checkpoint(path, network=Tiny, gamma=0)
     same(first, loaded := fdm.ForcedDiffusion.load_from_checkpoint(path, network=Tiny))
     Trainer(fast_dev_run=True, **BARE).fit(loaded, Arrays(FIELDS + 5))
     assert 0 < abs(loaded.sample(2) - first.sample(2)).max() < 0.1  # the units are kept
@@ -86,6 +87,9 @@ def test_your_own_loader(form):
     loader, module = DataLoader(dataset, 20, shuffle=True), small(channel_axis=3)
     trainer = Trainer(max_epochs=1, **BARE)
     trainer.fit(module, loader, DataLoader(dataset, 50))
+    loss = float(trainer.callback_metrics["val/loss"])
+    with pytest.raises(fdm.FdmError, match="examples of shape"):
+        trainer.validate(module, DataLoader(x.movedim(3, 1), 50))
     if form == "pair":
         error = module.sample(4, condition=x[0]) - x[0].numpy()
         assert abs(error / [1, 10]).mean() < 0.2
@@ -93,7 +97,7 @@ def test_your_own_loader(form):
     samples = module.sample(200)
     np.testing.assert_allclose(samples.mean((0, 1, 2)), x.mean((0, 1, 2)), atol=1)
     np.testing.assert_allclose(samples.std((0, 1, 2)), x.std((0, 1, 2)), rtol=0.15)
-    assert float(trainer.callback_metrics["val/loss"]) == pytest.approx(1, abs=0.15)
+    assert loss == pytest.approx(1, abs=0.15)
 
 
 def test_a_sorted_loader_gives_statistics_from_all_along_it(monkeypatch):

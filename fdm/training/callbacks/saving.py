@@ -110,7 +110,12 @@ class Saver(Callback):
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         if not trainer.enable_validation or self.best == math.inf:
             self.save_best(trainer, module)
-        if self.saved_step != self.step or trainer.max_epochs != -1:
+        early = trainer.should_stop and self.step < self.last
+        if stopped := early and any(
+            one.wait_count >= one.patience for one in trainer.early_stopping_callbacks
+        ):
+            self.gave_up_at = self.last
+        if stopped or self.saved_step != self.step or trainer.max_epochs != -1:
             self.save(trainer, module)
         self.signals.close()
 
