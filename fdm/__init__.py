@@ -11,6 +11,7 @@ _HOMES = {
     "diffusion.schedule": ["Schedule"],
     "errors": ["FdmError", "Interrupted"],
     "model.model": ["Model", "load"],
+    "model.observation": ["Correlated"],
     "posterior.operators": ["Blur", "Downsample", "Matrix", "Points"],
     "sampling.sampler": ["Sampler"],
     "training.callbacks.preview": ["Preview"],

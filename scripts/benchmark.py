@@ -15,6 +15,7 @@ import h5py
 import numpy as np
 import psutil
 import torch
+from benchmarks.inverse import inverse
 from jsonargparse import auto_cli
 from lightning import Callback, Trainer
 from mnist_quality import evaluations, quality, race, sweep
@@ -187,4 +188,4 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    auto_cli([quality, evaluations, race, sweep, speed, paper, memory])
+    auto_cli([quality, evaluations, race, sweep, speed, paper, memory, inverse])

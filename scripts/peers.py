@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 from azula.denoise import Denoiser, DiracPosterior
+from azula.guidance.mmps import MMPSDenoiser
+from azula.linalg.covariance import IsotropicCovariance
+from azula.sample import DDPMSampler
 from torch import Tensor
 
 from fdm.diffusion.process import Process, Steering
@@ -74,4 +77,38 @@ def dps(
         z = drift(z.detach(), force.detach(), tau0, tau1, flow=tau1 == 0)
         z -= weight * gradient * (spread**2 if scaled else 1)
         z += (tau1 > 0) * spread * noise.normal(z.shape[1:])
+    return z
+
+
+def mmps(
+    process: Process,
+    steering: Steering,
+    forward: Callable[[Tensor], Tensor],
+    values: Tensor,
+    count: int,
+    steps: int,
+    iterations: int,
+    solver: str = "gmres",
+) -> Tensor:
+    """azula's, after Rozet et al., "Learning diffusion priors from observations by expectation
+    maximization". The noise is 1."""
+    denoiser, unit = AzulaDenoiser(process, steering), IsotropicCovariance(torch.tensor(1.0))
+    guided = MMPSDenoiser(
+        denoiser, values.float(), lambda x: forward(x).float(), unit, solver, iterations
+    )
+    z = DDPMSampler(guided, steps=steps, silent=True)(torch.randn(count, *process.c.shape))
+    return guided(z, torch.zeros(())).mean
+
+
+def ensemble_kalman(
+    z: Tensor, forward: Callable[[Tensor], Tensor], values: Tensor, iterations: int
+) -> Tensor:
+    """Iglesias, Law and Stuart, "Ensemble Kalman methods for inverse problems", with perturbed
+    values and the noise inflated so that the iterations add up to one update."""
+    for _ in range(iterations):
+        y, x = forward(z), z.flatten(1).double()
+        dy, dx = ((one - one.mean(0)) / (len(z) - 1) ** 0.5 for one in (y, x))
+        misses = values - y + iterations**0.5 * torch.randn_like(y)
+        gain = torch.linalg.solve(dy.T @ dy + iterations * torch.eye(len(values)), dy.T @ dx)
+        z = z + (misses @ gain).view_as(z).to(z)
     return z

@@ -22,11 +22,11 @@ from fdm.diffusion.process import Process
 from fdm.diffusion.schedule import Schedule
 from fdm.evaluation.distances import sliced_wasserstein
 from fdm.plotting import figures
-from fdm.posterior.chains import tilted_langevin
+from fdm.posterior.linear import LinearPosterior
 from fdm.posterior.measurement import Measurement
-from fdm.posterior.particles import GROUP
-from fdm.posterior.solve import STEPS, Posterior
-from fdm.posterior.tilt import Tilt, transport
+from fdm.posterior.paths import Source
+from fdm.posterior.solve import STEPS
+from fdm.posterior.tilt import Tilt, tilted_langevin, transport
 from fdm.sampling.integrators import integrate
 from fdm.sampling.noise import Noise
 from fdm.sampling.sampler import Sampler
@@ -79,12 +79,11 @@ class Problem:
         return Noise([[self.seed]], rows=count)
 
     def fdm(self, count: int, _: float, method: str = "auto") -> Tensor:
-        parts = self.process, self.steering, None, self.factors, self.measurement
-        posterior = Posterior(*parts, Sampler(steps=STEPS), method)
-        size = GROUP if method == "auto" else count
-        return torch.cat(
-            [posterior.draw(self.seed, range(k, k + size)) for k in range(0, count, size)]
+        source = Source(
+            self.process, self.steering, lambda noise: noise.normal((1, self.d)), self.factors
         )
+        posterior = LinearPosterior(source, self.measurement, STEPS, method)
+        return posterior.draw(self.values, self.seed, range(count))[0]
 
     def langevin(self, count: int, step: float, fraction: float) -> Tensor:
         """It starts from prior samples. A tiny `fraction` of tau* is Langevin with no tilt."""
@@ -92,7 +91,9 @@ class Problem:
         tilt = Tilt(process, self.factors, self.measurement, fraction)
         before, after = tilt.clocks(32)
         z = integrate(process, self.steering, noise.normal((1, self.d)), before, noise)
-        z = tilted_langevin(process, tilt, self.steering, z, 2 * PEER_STEPS - 32, noise, step)
+        z = tilted_langevin(
+            process, tilt, self.steering, self.values, z, 2 * PEER_STEPS - 32, noise, step
+        )
         return transport(process, self.steering, z, after, noise)
 
     def dps(self, count: int, weight: float) -> Tensor:

@@ -73,8 +73,8 @@ def main(
         model, found = fdm.load(run), Calibration()
         if members >= 16:
             found = calibrate(
-                model, test.fields, test.conditions, chosen, members, bf16=bf16, **options
-            )
+                model, (test.fields, test.conditions), None, chosen, members, bf16=bf16, **options
+            )["fdm"]
         else:  # several cases must share a batch, or the FNO spends its time reading weights
             ensembles = model.sample(members, condition=image, batch_size=32, bf16=bf16, **options)
             for case, ensemble in zip(truth, ensembles, strict=True):

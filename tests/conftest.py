@@ -1,5 +1,7 @@
 import os
 
+os.environ["TQDM_DISABLE"] = "1"  # tqdm reads it when it is imported
+
 import numpy as np
 import pytest
 import torch

@@ -22,6 +22,7 @@ from fdm.classes import defaults, plain
 from fdm.data.arrays import Arrays
 from fdm.data.base import FieldData
 from fdm.data.fields import Fields
+from fdm.data.simulated import SIMULATIONS, Simulated
 from fdm.errors import FdmError, Interrupted, require
 from fdm.model.checkpoint import open_run
 from fdm.model.model import Model, restore
@@ -67,6 +68,10 @@ def fit(
     data: Any,
     *,
     condition: Any = None,
+    operator: Any = None,
+    noise: Any = None,
+    simulations: int = SIMULATIONS,
+    workers: int | None = None,
     run: str | Path | None = None,
     sampler: Sampler | dict | None = None,
     preview: Preview | dict | None = None,
@@ -80,11 +85,16 @@ def fit(
         data: An array, a tensor, a DataArray or a path, whose first axis counts examples; or one
             of the DataModules in `fdm.data`.
         condition: What each example is conditioned on, in any of the first four forms.
+        operator: A simulator, any function of one field. The model then learns the posterior of
+            its values, and `model.sample(observed=values)` calls nothing but the network.
+        noise: Their standard deviation, one for each value, or `fdm.Correlated`.
+        simulations: The most training fields to simulate.
+        workers: Processes that simulate. By default every core, if the job is long enough to gain.
         run: A folder for checkpoints, metrics and previews. Without it nothing is left on disk.
         sampler: How the model samples by default.
         preview: Samples during training. By default only with a `run` or with W&B.
         wandb: Where to log on W&B.
-        config: The command line's spelling of the Trainer's objects, for config.yaml.
+        config: The command line's spelling of the objects among these, for config.yaml.
         settings: Any argument of `ForcedDiffusion`, `fdm.data.Fields` or Lightning's Trainer,
             `patience` and `seconds`, or the sampler's `integrator`, `spacing`, `start`, `langevin`.
     """
@@ -101,14 +111,10 @@ def fit(
     wandb = built(Wandb, wandb or {})
     watched = wandb.project or sweep_trial()
     preview = copy.copy(built(Preview, preview or ({} if run or watched else {"num": 0})))
-    recipe = module.recipe(data)  # which opens the data, before anything is written
-    hyper = dict(module.hparams)
-    saver.config = config = {
-        "seed_everything": hyper.pop("seed"),
-        "trainer": plain(options) | (config or {}) | {"default_root_dir": run and str(run)},
-        "model": hyper,
-        "data": data.source(),
-        "sampler": plain(sampler),
+    if operator is not None or noise is not None:
+        data = Simulated(data, operator, noise, simulations, workers, run)
+    recipe = module.recipe(data)  # which opens the data, before the run is begun
+    saver.config = config = _config(module, data, options, run, config or {}) | {
         "preview": {name: getattr(preview, name) for name in ("num", "every", "steps")},
         "saving": {"seconds": saver.seconds, "patience": saver.patience},
         "wandb": plain(wandb),
@@ -119,7 +125,7 @@ def fit(
         if found and folder.is_finished(saver.run, found[1], config):
             step = found[1]["global_step"]
             print(f"{run} is finished, at step {step}; train for more steps to extend it")
-            return _result(module, data, open_run(saver.run))
+            return _result(module, data, open_run(saver.run), options)
         step = found[1]["global_step"] if found else 0
         table = [StepCsv(saver.run, step)] if run else []
         preview.folder = preview.folder or saver.run / "previews"
@@ -145,7 +151,25 @@ def fit(
     if trainer.is_global_zero:
         reason = ", where validation had stopped improving" * bool(saver.gave_up_at)
         print(f"Trained to step {trainer.global_step or best['global_step']}{reason}")
-    return _result(module, data, best)
+    return _result(module, data, best, options)
+
+
+def _config(
+    module: ForcedDiffusion, data: FieldData, options: dict, run: Path | None, spelled: dict
+) -> dict:
+    """The settings as `fdm fit --config` reads them."""
+    model, place = dict(module.hparams), {"default_root_dir": run and str(run)}
+    config = {
+        "seed_everything": model.pop("seed"),
+        "trainer": plain(options) | spelled.get("trainer", {}) | place,
+        "model": model,
+        "data": data.source(),
+        "sampler": plain(module.sampler),
+    }
+    if isinstance(data, Simulated):
+        own = {"operator": data.operator, "noise": data.noise, "simulations": data.count}
+        config |= spelled.get("simulator") or plain(own)
+    return config
 
 
 def _routed(settings: dict[str, Any]) -> dict[str, dict]:
@@ -232,7 +256,9 @@ def _quiet() -> Iterator[None]:
         yield
 
 
-def _result(module: ForcedDiffusion, data: FieldData, checkpoint: dict) -> Model:
+def _result(module: ForcedDiffusion, data: FieldData, checkpoint: dict, options: dict) -> Model:
     model = restore(checkpoint, None, network=module.settings.network, sampler=module.sampler)
     model.data = data
-    return model.to(module.trainer.strategy.root_device if module._trainer else "cpu")
+    if module._trainer:
+        return model.to(module.trainer.strategy.root_device)
+    return model.cuda() if torch.cuda.is_available() and options["accelerator"] != "cpu" else model

@@ -70,20 +70,22 @@ def evaluate(
     require(cases >= 2 and (num is None or num >= 2), "`num` and `cases` must be at least 2")
     require(seed >= 0, f"`seed` is {seed}; it cannot be negative")
     require(split in ("test", "validation"), f"`split` is {split!r}, not test or validation")
+    model = load(model, trust=trust) if isinstance(model, str | Path) else model
+    model = model if isinstance(model, Model) else model.trained()
+    if model.instrument:
+        operator = operator or getattr(model.data, "operator", None)
+        require(
+            operator,
+            f"judging this model needs its simulator, {model.instrument.name}, as `operator`",
+        )
+        noise = model.instrument.noise if noise is None else noise
     require(
         noise is not None or (operator is None and mask is None),
         "give `noise`, the measurement's noise level",
     )
-    model = load(model, trust=trust) if isinstance(model, str | Path) else model
-    model = model if isinstance(model, Model) else model.trained()
     require(not features or model.layout.picture == "mask", "`features` is for MNIST-SDF only")
     require(condition is None or held_out is not None, "`condition` belongs to `held_out` fields")
-    paired = (
-        model.condition_layout and held_out is not None and not isinstance(held_out, str | Path)
-    )
-    source = (
-        None if paired else _training_data(model, train, data or {}, trust, needed=held_out is None)
-    )
+    source = _training_data(model, train, data or {}, trust, needed=held_out is None)
     examples = source and source.examples
     if held_out is None:
         assert examples
@@ -91,19 +93,24 @@ def evaluate(
     elif isinstance(source, Fields) and isinstance(held_out, str | Path) and condition is None:
         unseen = source.open_test(Path(held_out), source.examples)
     else:
-        unseen = open_like(model.layout, model.condition_layout, held_out, condition)
+        unseen = open_like(
+            model.layout, None if model.instrument else model.condition_layout, held_out, condition
+        )
     require(len(unseen) >= 2, "there is one held-out example; judging needs at least two")
     if out:
         claim_folder(Path(out))
 
     sampler = {k: v for k, v in options.items() if k not in ("batch_size", "devices")}
     if noise is not None or model.condition_layout:
-        options |= {"noise": noise, "operator": operator, "mask": 1 if mask is None else mask}
-        indices = spread_out(len(unseen), cases)
-        found = calibrate(
-            model, unseen.fields, unseen.conditions, indices, num or 128, seed=seed, **options
+        options |= {"noise": noise, "operator": operator, "mask": mask, "seed": seed}
+        known = (examples.train.fields, examples.train.conditions) if examples else None
+        if known is None and not model.condition_layout:
+            count = min(256, max(32, MAX_VALUES // model.layout.size))
+            known = model.layout.from_file(model.sample(count, seed=seed)), None
+        pairs, indices = (unseen.fields, unseen.conditions), spread_out(len(unseen), cases)
+        report = ensemble_report(
+            model, calibrate(model, pairs, known, indices, num or 128, **options)
         )
-        report = ensemble_report(model, found)
     else:
         usual = source.judged_samples if source else FieldData.judged_samples
         num = num or min(usual, max(64, MAX_VALUES // model.layout.size))
@@ -134,7 +141,7 @@ def _training_data(
         not (own_loader and needed), "this model was trained on your own loader; pass `held_out`"
     )
     if model.data and train is None and not changes:
-        return None if own_loader else model.data
+        return None if own_loader else getattr(model.data, "data", model.data)
     arguments = saved["init_args"] | changes
     arguments.pop("mirror", None)  # a checkpoint may not name a download address
     if isinstance(train, str | os.PathLike):

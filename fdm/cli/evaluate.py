@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import fdm
-from fdm.cli.measuring import choose_operator, read_noise
+from fdm.cli.measuring import Measured, read_all
 from fdm.cli.parsing import call, chosen, flags
 from fdm.evaluation.features import Name
-from fdm.io.readers import read_values
 from fdm.sampling import integrators
 
 
@@ -23,11 +22,14 @@ def evaluate(
     weights: Path | None = None,
     noise: float | Path | None = None,
     mask: Path | None = None,
+    noise_covariance: Path | None = None,
     blur: float | list[float] | None = None,
     downsample: int | list[int] | None = None,
     points: Path | None = None,
     matrix: Path | None = None,
     operator: str | None = None,
+    also: list[Measured] | None = None,
+    refine: bool = False,
     header: bool | None = None,
     index_column: bool | None = None,
     seed: int = 0,
@@ -54,11 +56,14 @@ def evaluate(
         weights: That network's weights. By default they are downloaded.
         noise: Measure held-out fields with this noise, and judge their posteriors.
         mask: A file that has NaN or 0 where nothing is measured.
+        noise_covariance: A file with the covariance of the noise between the flattened values.
         blur: Measure through a Gaussian blur of this standard deviation, in cells.
         downsample: Measure means over blocks of this size.
         points: Measure at the positions in this file, (point, axis).
         matrix: Measure through this file's matrix.
-        operator: Measure through your own linear function, named as module.function.
+        operator: Measure through your own function, named as module.function.
+        also: Further measurements, each with options like these: --also+='{noise: 1, blur: 2}'.
+        refine: For a model trained on simulations: make the members fit, through --operator.
         header: Whether the first row of a CSV file is labels.
         index_column: Whether its first column is.
         seed: The seed of the samples.
@@ -75,6 +80,17 @@ def evaluate(
     model = fdm.load(run, trust=trust or ())
     labels: dict[str, Any] = {"header": header, "index_column": index_column}
     out = out or (run if run.is_dir() else run.parent) / "evaluation"
+    first = Measured(
+        mask=mask,
+        noise=noise,
+        noise_covariance=noise_covariance,
+        blur=blur,
+        downsample=downsample,
+        points=points,
+        matrix=matrix,
+        operator=operator,
+    )
+    kinds = [first, *(also or [])]
     report = fdm.evaluate(
         model,
         data=data,
@@ -84,9 +100,8 @@ def evaluate(
         split=split,
         features=features,
         weights=weights,
-        noise=read_noise(noise, model.layout, **labels),
-        operator=choose_operator(blur, downsample, points, matrix, operator, **labels),
-        mask=mask and read_values(mask, like=model.layout, gaps=True, **labels)[...],
+        **read_all(kinds, model.layout, "observed", **labels),
+        **chosen(refine=refine or None),
         seed=seed,
         trust=trust or (),
         batch_size=batch_size,

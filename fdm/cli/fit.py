@@ -10,18 +10,24 @@ from lightning import Trainer
 
 import fdm
 from fdm.api.fitting import GROUPS, TRAINER
-from fdm.classes import defaults
+from fdm.classes import defaults, plain
+from fdm.cli.measuring import import_function, read_noise
 from fdm.cli.parsing import shipped_configs
 from fdm.data import Mixture, MnistSdf
 from fdm.data.base import FieldData
+from fdm.data.simulated import SIMULATIONS
 from fdm.errors import require
 from fdm.model.checkpoint import step_paths
 from fdm.training.callbacks.saving import Saver
 
+SIMULATOR = ("operator", "noise", "noise_covariance", "simulations")
 FLAGS = {
     **{name: f"{group}.{name}" for group in reversed(GROUPS) for name in GROUPS[group]},
     **{name: f"data.{name}" for name in defaults(Mixture) | defaults(MnistSdf)},
-    **{name: name for name in ("wandb.offline", "preview.num", "preview.every")},
+    **{
+        name: name
+        for name in (*SIMULATOR, "workers", "wandb.offline", "preview.num", "preview.every")
+    },
     "steps": "sampler.steps",
     "run": "trainer.default_root_dir",
     "seed": "seed_everything",
@@ -40,6 +46,19 @@ def make_parser() -> ArgumentParser:
     )
     parser.add_argument("-c", "--config", action="config", help="A YAML file. Give any number.")
     parser.add_argument("--seed_everything", type=int, default=0, help="The seed of the run.")
+    parser.add_argument(
+        "--operator",
+        type=str | None,
+        help="Learn the posterior of this simulator's values: module.function.",
+    )
+    parser.add_argument(
+        "--noise", type=float | Path | None, help="Their deviation, or a file of them."
+    )
+    parser.add_argument(
+        "--noise_covariance", type=Path | None, help="A file with their covariance."
+    )
+    parser.add_argument("--simulations", type=int, default=SIMULATIONS, help="At most this many.")
+    parser.add_argument("--workers", type=int | None, help="Processes that simulate.")
     parser.add_subclass_arguments(FieldData, "data", required=True)
     groups: dict[str, Any] = {"instantiate": False, "skip": PYTHON_ONLY}
     parser.add_class_arguments(fdm.ForcedDiffusion, "model", **groups)
@@ -75,7 +94,7 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     )
     parser = make_parser()
     config = parser.parse_args(shipped_configs(in_place(arguments or ["--help"])))
-    spelled = yaml.safe_load(parser.dump(config, skip_unset=False))["trainer"]
+    spelled = yaml.safe_load(parser.dump(config, skip_unset=False))
     parts = parser.instantiate(config)
     trainer = vars(parts.trainer).copy()
     return {
@@ -85,7 +104,14 @@ def parse(arguments: list[str]) -> dict[str, Any]:
         "sampler": parts.sampler,
         "preview": vars(parts.preview),
         "wandb": vars(parts.wandb),
-        "config": {name: one for name, one in spelled.items() if isinstance(one, dict | list)},
+        "operator": parts.operator and import_function(parts.operator),
+        "noise": read_noise(parts.noise, parts.noise_covariance),
+        "simulations": parts.simulations,
+        "workers": parts.workers,
+        "config": {
+            "trainer": {k: v for k, v in spelled["trainer"].items() if isinstance(v, dict | list)},
+            "simulator": parts.operator and plain({name: parts[name] for name in SIMULATOR}),
+        },
         **vars(parts.model),
         **vars(parts.saving),
         **trainer,

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fdm.api.writing import write
-from fdm.cli.measuring import choose_operator, read_noise
+from fdm.cli.measuring import Measured, read_all
 from fdm.cli.parsing import call, chosen, flags
 from fdm.io.readers import read_values
 from fdm.model.model import load
+from fdm.posterior.solve import Method
 from fdm.sampling.integrators import Name
 
 
@@ -32,12 +33,15 @@ def sample(
     observed: Path | None = None,
     key: str | list[str] | None = None,
     noise: float | Path | None = None,
+    noise_covariance: Path | None = None,
     blur: float | list[float] | None = None,
     downsample: int | list[int] | None = None,
     points: Path | None = None,
     matrix: Path | None = None,
     operator: str | None = None,
-    method: Literal["auto", "particles", "chains", "langevin"] = "auto",
+    method: Method = "auto",
+    also: list[Measured] | None = None,
+    refine: bool = False,
     header: bool | None = None,
     index_column: bool | None = None,
     trust: str | list[str] | None = None,
@@ -63,12 +67,15 @@ def sample(
         observed: A file of measured values. NaN marks what was not measured.
         key: The array in it.
         noise: Their standard deviation in their units: a number, or a file with one for each.
+        noise_covariance: A file with the covariance of the noise between the flattened values.
         blur: They are blurred by a Gaussian of this standard deviation, in training cells.
         downsample: They are means over blocks of this size.
         points: They are values at the positions in this file, (point, axis).
         matrix: They are this file's matrix times the flattened field.
-        operator: They come from your own linear function, named as module.function.
-        method: The sampler of the boosted posterior.
+        operator: They come from your own function, named as module.function.
+        method: The posterior's sampler.
+        also: Further measurements, each with options like these: --also+='{noise: 1, blur: 2}'.
+        refine: For a model trained on simulations: make the members fit, through --operator.
         header: Whether the first row of a CSV file is labels.
         index_column: Whether its first column is.
         trust: Modules outside fdm that the run may import its network from.
@@ -90,21 +97,39 @@ def sample(
         )
     elif condition:
         options["condition"] = condition  # which the model refuses
-    if observed:
-        values = read_values(observed, key, like=model.layout, gaps=True, **labels)
-        options["observed"] = values[...]
+    first = Measured(
+        observed=observed,
+        key=key,
+        noise=noise,
+        noise_covariance=noise_covariance,
+        blur=blur,
+        downsample=downsample,
+        points=points,
+        matrix=matrix,
+        operator=operator,
+    )
+    kinds = [first, *(also or [])]
     ensemble = model.stream(
         num,
         grid=grid,
         seed=seed,
         batch_size=batch_size,
         devices=devices,
-        noise=read_noise(noise, model.layout, **labels),
-        operator=choose_operator(blur, downsample, points, matrix, operator, **labels),
+        refine=refine,
+        **read_all(kinds, model.layout, "mask", **labels),
         method=method,
         **options,
     )
-    write(out, model, ensemble, [run, condition, observed, noise, points, matrix])
+    write(
+        out,
+        model,
+        ensemble,
+        [
+            run,
+            condition,
+            *(one for kind in kinds for one in vars(kind).values() if isinstance(one, Path)),
+        ],
+    )
     print(f"Wrote {out}: shape {(*ensemble.leading, *model.layout.shape(ensemble.grid))}")
     if ensemble.observation:
         print(f"Misfit: {ensemble.observation.misfit:.2f} times the noise (about 1 is right)")

@@ -12,6 +12,7 @@ from lightning import LightningDataModule
 from fdm.classes import defaults, plain
 from fdm.data.batches import Batches, Split
 from fdm.errors import require
+from fdm.model.instrument import Instrument
 from fdm.space.layout import Layout
 
 HELD_OUT_BATCHES = 16
@@ -33,6 +34,7 @@ class Examples:
     identity: dict = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     scale: float | None = None
+    instrument: Instrument | None = None
 
 
 class Remembering(type):

@@ -47,7 +47,7 @@ class Process(nn.Module):
     ) -> None:
         super().__init__()
         require(0 <= gamma <= 1, f"gamma is {gamma}; it must lie in [0, 1]")
-        self.schedule, self.tau_max = schedule, schedule.end
+        self.gamma, self.schedule, self.tau_max = gamma, schedule, schedule.end
         buffers = {
             "c": c,
             "lam": (c / c.max()) ** -gamma,
@@ -88,6 +88,11 @@ class Process(nn.Module):
         """The bridge to the data y at clock tau (Remark 5.4): z = u y + sig eps."""
         u, sig = self.scales(tau)
         return u * y + sig * eps
+
+    def unknown(self, tau: float) -> Tensor:
+        """The deviation of y given z, for Gaussian data with independent modes."""
+        u, sig = self.scales(tau)
+        return sig * torch.sqrt(self.variance / (u**2 * self.variance + sig**2))
 
     def weights(self, tau: Tensor | float) -> Tensor:
         """w of the loss (6), as a density in log tau."""

@@ -6,10 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.fft import dctn
 
 LEVELS = (0.5, 0.9)
 KEPT = 4  # members kept for pictures, and cases
 BINS = 20
+OCTAVES = 4  # of wavenumbers; the lowest takes all that are left
+FAINT = 1e-3  # an octave with less of the error than this is not judged
 
 
 @dataclass
@@ -30,6 +33,22 @@ def profile(fields: np.ndarray, depth_axis: int) -> np.ndarray:
     return lines[(slice(None), *(size // 2 for size in lines.shape[1:-1]))].copy()
 
 
+def octaves(shape: tuple[int, ...]) -> np.ndarray:
+    """A group for each cosine of a (channel, *grid) field: its octave, and its mix of channels."""
+    mix, *axes = np.indices(shape)
+    k = np.linalg.norm(axes, axis=0)
+    octave = np.log2(max(k.max(), 1) / k.clip(min=1)).astype(int)
+    return OCTAVES * mix + octave.clip(max=OCTAVES - 1)
+
+
+def coverage(
+    below: np.ndarray, ties: np.ndarray, count: int, low: float, high: float
+) -> np.ndarray:
+    """The truth's rank among exact members is uniform. Spread it over its share of [0, 1]."""
+    edges = [np.clip((edge * (count + 1) - below) / (ties + 1), 0, 1) for edge in (low, high)]
+    return edges[1] - edges[0]
+
+
 class Calibration:
     """Scores over cases. With several channels, each is divided by its `scale` first."""
 
@@ -38,13 +57,17 @@ class Calibration:
         self.depth_axis, self.members = depth_axis, 0
         self.rows: dict[str, list[float]] = defaultdict(list)
         self.histogram, self.cases = np.zeros(BINS), list[Case]()
+        self.joint: list[np.ndarray] = []  # of each case: each octave's coverage and error
 
     def add(
         self, truth: np.ndarray, batches: Iterable[np.ndarray], given: np.ndarray | None = None
     ) -> None:
         """One case. `batches` yields its members, (member, channel, *grid)."""
         truth = truth.astype(float)
-        total, square, absolute, pairs, below, ties = np.zeros((6, *truth.shape))
+        total, square, absolute, pairs, below, ties, under, power = np.zeros((8, *truth.shape))
+        live, unit = np.ones(len(truth), bool), np.ones((len(truth),) + (1,) * (truth.ndim - 1))
+        if self.scale is not None:
+            live, unit = self.scale.ravel() > 0, np.where(self.scale > 0, self.scale, 1)
         count, pair_count, draws, lines = 0, 0, list[np.ndarray](), []
         held = np.empty((0, *truth.shape))
         for batch in batches:
@@ -52,6 +75,9 @@ class Calibration:
             total, square = total + error.sum(0), square + (error**2).sum(0)
             absolute += abs(error).sum(0)
             below, ties = below + (error < 0).sum(0), ties + (error == 0).sum(0)
+            # Cosines across cells and channels: their ranks see correlations, as no cell's does.
+            projected = dctn(error / unit, axes=range(1, error.ndim), norm="ortho")
+            under, power = under + (projected < 0).sum(0), power + (projected**2).sum(0)
             # E|x - x'| from successive members: unbiased, and it needs no earlier batch.
             chain = np.concatenate([held, error])
             pairs += abs(np.diff(chain, axis=0)).sum(0)
@@ -63,10 +89,7 @@ class Calibration:
         if len(self.cases) < KEPT:
             pictures = truth + bias, np.sqrt(variance), np.array(draws), np.concatenate(lines)
             self.cases.append(Case(truth, given, *pictures))
-        self.members, live = count, np.ones(len(truth), bool)
-        unit = np.ones((len(truth),) + (1,) * (truth.ndim - 1))
-        if self.scale is not None:
-            live, unit = self.scale.ravel() > 0, np.where(self.scale > 0, self.scale, 1)
+        self.members = count
 
         def mean(values: np.ndarray, power: int = 1) -> float:
             return float((values / unit**power)[live].mean())
@@ -80,15 +103,21 @@ class Calibration:
             "variance": mean(variance, 2) * (1 + 1 / count),
             "squared_error": mean(bias**2, 2),
         }
-        # The truth's rank among exact members is uniform. Spread it over its share of [0, 1].
-        low, high = below[live] / (count + 1), (below + ties + 1)[live] / (count + 1)
 
-        def share(edge: float) -> float:
-            return float(np.clip((edge - low) / (high - low), 0, 1).mean())
+        def share(low: float, high: float) -> float:
+            return float(coverage(below[live], ties[live], count, low, high).mean())
 
         for level in LEVELS:
-            row[f"coverage_{level:.0%}"[:-1]] = share((1 + level) / 2) - share((1 - level) / 2)
-        self.histogram += np.diff([share(edge) for edge in np.linspace(0, 1, BINS + 1)])
+            row[f"coverage_{level:.0%}"[:-1]] = share((1 - level) / 2, (1 + level) / 2)
+        self.histogram += [share(k / BINS, (k + 1) / BINS) for k in range(BINS)]
+        groups, covered = (
+            octaves(truth.shape).ravel(),
+            coverage(under, 0 * under, count, 0.05, 0.95),
+        )
+        sizes, inside, energy = (
+            np.bincount(groups, one.ravel()) for one in (1 + 0 * under, covered, power)
+        )
+        self.joint.append(np.stack([inside / sizes.clip(min=1), energy]))
         for name, value in row.items():
             self.rows[name].append(value)
 
@@ -100,6 +129,9 @@ class Calibration:
         ratio = math.sqrt(variance.mean()) / rms
         linearised = variance / max(variance.mean(), 1e-300) - error / rms**2
         rows["spread_over_error"] = ratio * (1 + linearised / 2)
+        covered, energy = np.swapaxes(self.joint, 0, 1)
+        judged = energy.sum(0) >= FAINT * energy.sum()
+        rows["joint_coverage_90"] = covered[:, np.argmax(judged * abs(covered.mean(0) - 0.9))]
         found: dict = {"cases": len(error), "members": self.members}
         for name, values in rows.items():
             found[name] = float(values.mean())
@@ -109,6 +141,8 @@ class Calibration:
             "biased": abs(found["bias"]) > max(0.2 * rms, 3 * found["bias_error"]),
             "narrow": ratio < min(0.85, 1 - doubt),
             "wide": ratio > max(1.15, 1 + doubt),
+            "joint": abs(found["joint_coverage_90"] - 0.9)
+            > max(0.05, 4 * found["joint_coverage_90_error"]),
         }
         found["flags"] = [name for name, failed in checks.items() if failed]
         return found | {"rank_histogram": (self.histogram / len(error)).tolist()}

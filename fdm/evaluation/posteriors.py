@@ -1,5 +1,6 @@
 """Posteriors of held-out fields, from their conditions or from simulated measurements."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,58 +9,129 @@ from tqdm.auto import tqdm
 
 from fdm.errors import require
 from fdm.evaluation.ensembles import Calibration
+from fdm.io.simulations import results
 from fdm.model.model import Model
-from fdm.posterior.operators import Operator, Points, bind, require_linear
-from fdm.space.layout import Stack, squeezed
+from fdm.model.observation import Errors, numbers, several
+from fdm.posterior.forward import bind
+from fdm.posterior.operators import Points
+from fdm.space.layout import Stack, spread_out, squeezed
+from fdm.space.ridge import fit_ridge
+
+FITTED, ROOM = 2000, 2**24  # the most fields that the baselines are fitted to, and their values
 
 
-def simulate_measurement(
-    model: Model, field: np.ndarray, operator: Operator | None, noise: Any, mask: Any, seed: int
-) -> np.ndarray:
-    """Noisy values of one (channel, *grid) field. `mask` has NaN or 0 where nothing is seen."""
-    forward = bind(operator, model.layout, model.layout.grid)
-    x = torch.tensor(field).to(model.device, torch.float64)
-    require_linear(forward, x, model.space.scale)
-    values = forward(x[None])[0].detach().cpu().numpy()
-    for name, array in ("noise", noise), ("mask", mask):
-        require(
-            np.size(array) == 1 or squeezed(np.shape(array)) == squeezed(values.shape),
-            f"the {name} has shape {np.shape(array)} and the measured values have {values.shape}",
-        )
-    normal = np.random.default_rng([seed, 2, 2, 2]).standard_normal(values.shape)
-    values = values + np.resize(noise, values.shape) * normal
-    return np.where(np.resize(np.nan_to_num(mask), values.shape) != 0, values, np.nan)
+class Measuring:
+    """Measures fields as the user's instruments would. A mask has NaN or 0 where none is seen."""
+
+    def __init__(
+        self, model: Model, like: np.ndarray, operator: Any, noise: Any, mask: Any
+    ) -> None:
+        self.operator, self.noise, self.parts = operator, noise, []
+        field = torch.tensor(like).double()
+        for one in several(operator, noise=noise, mask=mask):
+            forward = bind(one["operator"], model.layout, field)
+            shape, seen = (
+                forward(field[None]).shape[1:],
+                np.nan_to_num(numbers(1 if one["mask"] is None else one["mask"])) != 0,
+            )
+            require(
+                seen.size == 1 or squeezed(seen.shape) == squeezed(shape),
+                f"the mask has shape {seen.shape} and the measured values have {tuple(shape)}",
+            )
+            self.parts.append((forward, Errors(one["noise"], np.resize(seen, shape))))
+
+    @torch.no_grad()
+    def __call__(self, key: int, field: np.ndarray) -> list[np.ndarray]:
+        """Each instrument's noisy values of one (channel, *grid) field."""
+        rng, x = np.random.default_rng([key, 2, 2, 2]), torch.tensor(field).double()[None]
+        return [errors.added(forward(x)[0].numpy(), rng) for forward, errors in self.parts]
+
+    def whitened(self, values: list[np.ndarray]) -> torch.Tensor:
+        pairs = zip(self.parts, values, strict=True)
+        return torch.cat([errors.whiten(torch.tensor(one)[None]) for (_, errors), one in pairs], 1)
+
+    def arguments(self, values: list[np.ndarray]) -> dict[str, Any]:
+        observed = values if isinstance(self.operator, list | tuple) else values[0]
+        return {"observed": observed, "noise": self.noise, "operator": self.operator}
+
+
+def gaussian_baseline(
+    model: Model, fields: np.ndarray, conditions: np.ndarray | None, measuring: Measuring | None
+) -> tuple[Callable[[Any], np.ndarray], np.ndarray]:
+    """The best linear estimate from a case's values or condition, and its errors on `fields`."""
+    space, grid = model.space, model.layout.grid
+    if measuring is None:
+
+        def linear(given: np.ndarray) -> np.ndarray:
+            mean = model.given(torch.from_numpy(given))
+            return space.decode(torch.zeros(()), mean, grid).cpu().numpy()
+
+        assert conditions is not None
+        return linear, fields - linear(conditions)
+    first = 2**30  # keys of their own
+    found = results(measuring, lambda k: fields[k - first], range(first, first + len(fields)), None)
+    values = torch.cat([measuring.whitened(one) for _, one in found])
+    unit = np.where((scale := space.scale.cpu().numpy()) > 0, scale, 1)
+    ridge, left_out = fit_ridge(values, torch.from_numpy(fields / unit).flatten(1))
+
+    def estimate(measured: list[np.ndarray]) -> np.ndarray:
+        return unit * ridge(measuring.whitened(measured)).view(1, *fields.shape[1:]).numpy()
+
+    return estimate, fields - unit * left_out.view(fields.shape).numpy()
 
 
 def calibrate(
     model: Model,
-    fields: Stack,
-    conditions: Stack | None,
+    held_out: tuple[Stack, Stack | None],
+    train: tuple[Stack, Stack | None] | None,
     cases: np.ndarray,
     members: int,
     *,
     seed: int = 0,
     noise: Any = None,
-    operator: Operator | None = None,
-    mask: Any = 1,
+    operator: Any = None,
+    mask: Any = None,
     **options: Any,
-) -> Calibration:
-    """One ensemble for each case. With a `noise` level, the field is measured first."""
-    layout = model.layout
-    calibration = Calibration(model.space.scale.cpu().numpy(), layout.depth_axis)
+) -> dict[str, Calibration]:
+    """Ensembles for each case: fdm's, and from `train` the Gaussian posterior's and the prior's.
+
+    With a `noise` level, the field is measured first.
+    """
+    (fields, conditions), layout, measuring = held_out, model.layout, None
+    if noise is not None:
+        measuring = Measuring(model, fields[cases[:1]][0], operator, noise, mask)
+    names = ["fdm", "Gaussian", "prior"] if train else ["fdm"]
+    found = {
+        name: Calibration(model.space.scale.cpu().numpy(), layout.depth_axis) for name in names
+    }
+    if train:
+        chosen = spread_out(len(train[0]), min(FITTED, max(64, ROOM // layout.size)))
+        known = train[0][chosen]
+        estimate, errors = gaussian_baseline(
+            model, known, None if train[1] is None else train[1][chosen], measuring
+        )
     for number, case in enumerate(tqdm(cases, "Ensembles", unit="case", delay=1)):
         truth, given, key = fields[np.array([case])][0], None, seed * len(cases) + number
-        if conditions is not None and model.condition_layout:
-            stack = conditions[np.array([case])]
-            options["condition"] = model.condition_layout.to_file(stack)[0]
-            given = model.space.normalized(torch.from_numpy(stack)[0])
-        if noise is not None:
-            values = simulate_measurement(model, truth, operator, noise, mask, key)
-            options |= {"observed": values, "noise": noise, "operator": operator}
-            picture = values.ndim == len(layout.shape()) and not isinstance(operator, Points)
-            given = layout.from_file(values[None])[0] if picture else None
+        evidence: Any = None
+        if (
+            conditions is not None
+            and model.condition_layout
+            and not (measuring and model.instrument)
+        ):
+            evidence = conditions[np.array([case])]
+            options["condition"] = model.condition_layout.to_file(evidence)[0]
+            given = model.space.normalized(torch.from_numpy(evidence)[0])
+        if measuring:
+            options |= measuring.arguments(evidence := measuring(key, truth))
+            picture = evidence[0].ndim == len(layout.shape()) and not isinstance(operator, Points)
+            given = layout.from_file(evidence[0][None])[0] if picture else None
         ensemble = model.stream(members, seed=key, **options)
-        calibration.add(truth, map(layout.from_file, ensemble.batches), given)
+        found["fdm"].add(truth, map(layout.from_file, ensemble.batches), given)
         if ensemble.observation:
-            calibration.rows["misfit"].append(ensemble.observation.misfit)
-    return calibration
+            found["fdm"].rows["misfit"].append(ensemble.observation.misfit)
+        if train:
+            rng, count = np.random.default_rng([key, 3]), min(members, 32)
+            mixed = rng.standard_normal((count, len(errors))) / len(errors) ** 0.5
+            found["Gaussian"].add(truth, [estimate(evidence) + np.tensordot(mixed, errors, 1)])
+            found["prior"].add(truth, [known[rng.integers(len(known), size=count)]])
+    return found

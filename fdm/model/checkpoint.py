@@ -75,6 +75,7 @@ def migrate(checkpoint: dict, source: object) -> dict:
             counts["ready"] = counts["completed"]
     if found == 2:
         arguments = checkpoint["fdm"]["data"]["init_args"]
+        checkpoint["fdm"]["instrument"] = None
         checkpoint["fdm"]["files"] = [arguments.get("path"), arguments.get("test_path")]
     checkpoint["fdm"]["format"] = FORMAT
     return checkpoint

@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -22,11 +22,14 @@ from fdm.io.files import require_no_input
 from fdm.io.readers import Array, read_values
 from fdm.model import checkpoint as checkpoints
 from fdm.model.checkpoint import AVERAGE, FORMAT
-from fdm.model.observation import Observation
+from fdm.model.instrument import Instrument
+from fdm.model.inversion import Inversion, Refinement
+from fdm.model.observation import Observation, several
 from fdm.model.prior import Prior
 from fdm.model.settings import Settings, built
 from fdm.posterior.operators import Operator
 from fdm.posterior.solve import STEPS as POSTERIOR_STEPS
+from fdm.posterior.solve import Method
 from fdm.resources import require_memory
 from fdm.sampling.noise import seeded
 from fdm.sampling.sampler import Sampler
@@ -45,7 +48,7 @@ class Ensemble:
     leading: tuple[int, ...]
     grid: tuple[int, ...]
     batches: Iterator[np.ndarray]
-    observation: Observation | None = None
+    observation: Inversion | None = None
 
     def with_progress(self) -> Generator[np.ndarray]:
         total, count = math.prod(self.leading), 0
@@ -71,6 +74,7 @@ class Model(Prior):
 
     name, step = "fdm", 0  # of the run, and of its training
     origin: dict  # the run's recipe, and how to open its data again
+    instrument: Instrument | None = None  # if it was trained on simulations
     data: Any = None  # the DataModule, if this process trained the model
 
     def sample(self, num: int = 1, **options: Any) -> np.ndarray:
@@ -87,6 +91,7 @@ class Model(Prior):
             warnings.warn(doubt, stacklevel=2)
         return samples
 
+    @torch.inference_mode(False)  # posteriors take gradients
     def stream(
         self,
         num: int,
@@ -94,10 +99,11 @@ class Model(Prior):
         grid: Sequence[int] | None = None,
         seed: int = 0,
         condition: Any = None,
-        observed: ArrayLike | None = None,
-        noise: ArrayLike | None = None,
-        operator: Operator | None = None,
-        method: str = "auto",
+        observed: Any = None,
+        noise: Any = None,
+        operator: Operator | list | None = None,
+        method: Method = "auto",
+        refine: bool = False,
         batch_size: int | None = None,
         devices: int = 1,
         sampler: Sampler | None = None,
@@ -109,10 +115,12 @@ class Model(Prior):
             grid: One size for each axis. By default the training grid.
             condition: One condition or a stack of them, for a model trained on pairs.
             observed: Measured values; NaN marks what was not measured.
-            noise: Their standard deviation: one number, or one for each value.
-            operator: The linear map from a field to the values. By default the identity.
-            method: The sampler of the boosted posterior: "auto", "particles", "chains" or
-                "langevin".
+            noise: Their standard deviation: one number, one for each value, or `Correlated`.
+            operator: Any function from one field to the values. By default the identity. With a
+                list of operators, `observed` and `noise` are lists too.
+            method: The posterior's sampler: "auto", "particles", "chains", "refit" or "langevin".
+            refine: For a model trained on simulations: make the members fit the values, through
+                `operator`. Without it an operator only measures their misfit.
             sampler: Another `Sampler` than the model's.
             changes: Changes to the sampler, such as steps=16.
         """
@@ -129,7 +137,20 @@ class Model(Prior):
             f"a batch on the grid {list(sizes)}",
             "lower `grid` or `batch_size`",
         )
-        if observed is not None:
+        measured = noise is not None or operator is not None
+        require(
+            observed is not None or not measured, "`noise` and `operator` need `observed` values"
+        )
+        require(
+            not refine or (self.instrument and measured),
+            "`refine` needs a model trained on simulations, and their `operator`",
+        )
+        if self.instrument and condition is None:
+            require(observed is not None, f"give `observed`, the values of {self.instrument.name}")
+            condition = self.instrument.condition(observed, noise, self.layout)
+            observed, noise = None if operator is None else observed, self.instrument.noise
+        elif observed is not None:
+            require(not self.instrument, "give `observed` or `condition`, and not both")
             require(
                 not {"integrator", "spacing"} & set(changes),
                 "a posterior has its own integrator and spacing; leave those options out",
@@ -141,6 +162,14 @@ class Model(Prior):
         conditions, stacked = self._conditions(condition)
         leading = (condition.shape[0], num) if stacked else (num,)
         observation = None
+        if observed is not None:
+            require(not stacked, "with `observed` and an operator, give one case and not a stack")
+            parts = [
+                Observation(**one) for one in several(operator, observed=observed, noise=noise)
+            ]
+            given = conditions(np.zeros(1, int))
+            kind = partial(Refinement, refine=refine) if self.instrument else Inversion
+            observation = kind(self, parts, sizes, given, settings, method, batch)
 
         def job(model: Model, start: int, stop: int) -> Tensor:
             if observation:
@@ -149,18 +178,6 @@ class Model(Prior):
             keys = [(seed, case, member) for case, member in zip(cases, members, strict=True)]
             return model.draw(keys, settings, sizes, conditions(cases))
 
-        if observed is None:
-            require(
-                noise is None and operator is None,
-                "a noise level or an operator was given without `observed` values",
-            )
-        else:
-            require(not stacked, "with `observed`, give one condition and not a stack")
-            given = conditions(np.zeros(1, int))
-            observation = Observation(
-                self, observed, noise, operator, sizes, given, settings, method, batch
-            )
-            batch = observation.group_size or batch
         batches = self._run(job, math.prod(leading), batch, devices)
         return Ensemble(leading, sizes, batches, observation)
 
@@ -193,12 +210,13 @@ class Model(Prior):
             "condition_layout": self.condition_layout and asdict(self.condition_layout),
             "statistics": {k: v for k, v in vars(self.statistics).items() if v is not None},
             "sampler": plain(self.sampler),
+            "instrument": self.instrument and asdict(self.instrument),
             **self.origin,
         }
 
     def __getstate__(self) -> dict:
         """A copy for another device needs neither the data nor its trainer."""
-        return {**vars(self), "data": None}
+        return {**vars(self), "data": None, "memory": {}}
 
     def batch_size(self, grid: Sequence[int]) -> int:
         values = self.layout.channels * math.prod(grid)
@@ -286,6 +304,7 @@ def rebuild(
             trust=trust,
         )
     model.origin = {name: saved[name] for name in ("recipe", "data", "files")}
+    model.instrument = saved["instrument"] and Instrument.from_dict(saved["instrument"])
     return model.requires_grad_(False).eval()
 
 
@@ -301,6 +320,7 @@ def restore(checkpoint: dict, trust: Collection[str] | None, **objects: Any) -> 
     return model
 
 
+@torch.inference_mode(False)  # posteriors take gradients through the weights
 def load(run: str | Path, *, trust: Collection[str] = (), **objects: Any) -> Model:
     """Open a run folder, a checkpoint or a saved model, on a GPU if there is one.
 

@@ -1,6 +1,7 @@
 """The parts of a model that training and sampling share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ from fdm.sampling.sampler import Sampler
 from fdm.space.layout import Layout
 from fdm.space.space import Given, Space
 from fdm.space.statistics import Statistics
+
+Made = TypeVar("Made")
 
 
 class Prior(nn.Module):
@@ -35,6 +38,7 @@ class Prior(nn.Module):
         super().__init__()
         self.settings, self.layout, self.condition_layout = settings, layout, condition_layout
         self.statistics, self.sampler = statistics, sampler
+        self.memory: dict[str, tuple] = {}
         self.space = Space(layout, statistics)
         self.process = Process(
             self.space.c[corner(self.space.band)].contiguous(),
@@ -69,6 +73,13 @@ class Prior(nn.Module):
     def device(self) -> torch.device:
         return self.space.c.device
 
+    def remember(self, name: str, key: Any, make: Callable[[], Made]) -> Made:
+        """What a posterior measured last under this name, if its key is the same."""
+        if name not in self.memory or self.memory[name][0] != key:
+            self.memory.pop(name, None)  # first, so that both are never held
+            self.memory[name] = key, make()
+        return self.memory[name][1]
+
     def given(self, conditions: Tensor | None) -> Given:
         return self.space.given(None if conditions is None else conditions.to(self.device))
 
@@ -81,9 +92,15 @@ class Prior(nn.Module):
         conditions: Tensor | None = None,
     ) -> Tensor:
         """One sample for each key of the noise, with one condition each or one for all."""
-        noise = Noise(keys, device=self.device)
         given = self.given(conditions)
+        return self.space.decode(self.draw_whitened(keys, sampler, given), given, grid)
+
+    @torch.no_grad()
+    def draw_whitened(
+        self, keys: Sequence[Sequence[int]], sampler: Sampler, given: Given
+    ) -> Tensor:
+        noise = Noise(keys, device=self.device)
         z = noise.normal(self.space.c.shape)  # modes above the band follow the reference
         steering = self.steering.bind(given.context, bf16=sampler.bf16)
         z[corner(self.space.band)] = sampler.draw(self.process, steering, self.start, noise)
-        return self.space.decode(z, given, grid)
+        return z

@@ -1,5 +1,7 @@
 """The report on posteriors, from conditions or from simulated measurements of held-out fields."""
 
+import numpy as np
+
 from fdm.evaluation.ensembles import Calibration
 from fdm.model.model import Model
 from fdm.plotting import ensemble_figures
@@ -13,28 +15,43 @@ ROWS = {
     "spread_over_error": ("spread over error", "1"),
     "coverage_50": ("coverage of 50% intervals", "0.5"),
     "coverage_90": ("coverage of 90% intervals", "0.9"),
+    "joint_coverage_90": ("90% coverage of projections, at the worst scale", "0.9"),
     "misfit": ("misfit, in units of the noise", "1"),
 }
 FLAGS = {
     "biased": "The ensembles are biased: their mean is offset from the truth.",
     "narrow": "The ensembles are too narrow: the error exceeds their spread.",
     "wide": "The ensembles are too wide: their spread exceeds the error.",
+    "joint": "The ensembles' correlations are wrong: at some scale, their spread is off.",
 }
 
 
-def ensemble_report(model: Model, calibration: Calibration) -> Report:
-    scores, layout = calibration.scores(), model.layout
-    report = Report(scores, [FLAGS[flag] for flag in scores["flags"]])
-    report.findings = report.findings or ["No bias, and no wrong spread, was found."]
+def ensemble_report(model: Model, found: dict[str, Calibration]) -> Report:
+    calibration, layout = found["fdm"], model.layout
+    columns = {name: one.scores() for name, one in found.items()}
+    scores = columns["fdm"]
+    baselines = {name.lower(): one for name, one in columns.items() if name != "fdm"}
+    report = Report(scores | baselines, [FLAGS[flag] for flag in scores["flags"]])
+    report.findings = report.findings or ["No bias, wrong spread or wrong correlation was found."]
+    if "gaussian" in baselines:
+        gaps = np.subtract(found["Gaussian"].rows["crps"], calibration.rows["crps"])
+        gain, doubt = gaps.mean(), 2 * gaps.std(ddof=1) / len(gaps) ** 0.5
+        verdict = "better than" if gain > doubt else "worse than" if gain < -doubt else "level with"
+        report.findings.append(f"By CRPS they are {verdict} the Gaussian posterior.")
     units = "the data's units" if layout.channels == 1 else "each channel's standard deviation"
     report.tables.append(
         Table(
             f"{scores['cases']} held-out cases, {scores['members']} members each",
             f"Means over cases with standard errors, in {units}. CRPS, spread and coverage are "
-            "corrected for the ensemble's size.",
-            ["", "fdm", "ideal"],
+            "corrected for the ensemble's size. The Gaussian posterior is the best linear estimate "
+            "with the covariance of its errors; the prior ignores what was measured.",
+            ["", *columns, "ideal"],
             [
-                [label, with_error(scores, key), ideal]
+                [
+                    label,
+                    *(with_error(one, key) if key in one else "" for one in columns.values()),
+                    ideal,
+                ]
                 for key, (label, ideal) in ROWS.items()
                 if key in scores
             ],

@@ -15,15 +15,14 @@ TOLERANCE, MAX_ITERATIONS = 1e-3, 500
 
 
 class Measurement:
-    """`forward` maps (n, size) to (n, len(values)), in float64. Vectors are rows throughout."""
+    """`forward` maps (n, size) to rows `like` the values, in float64."""
 
-    def __init__(self, forward: Map, size: int, values: Tensor) -> None:
-        self.forward, self.values, self.blank = forward, values, values.new_zeros(size)
-        self.rows = max(1, CHUNK // max(size, len(values)))
+    def __init__(self, forward: Map, size: int, like: Tensor) -> None:
+        self.forward, self.count, self.blank = forward, len(like), like.new_zeros(size)
+        self.rows = max(1, CHUNK // max(size, self.count))
         self.matrix: Tensor | None = None
-        count = len(values)
-        if count <= 16 or (count <= DENSE_VALUES and count * size <= DENSE_ENTRIES):
-            self.matrix = self.transpose(torch.eye(count).to(values))
+        if self.count <= 16 or (self.count <= DENSE_VALUES and self.count * size <= DENSE_ENTRIES):
+            self.matrix = self.transpose(torch.eye(self.count).to(like))
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.matrix is not None:
@@ -37,11 +36,11 @@ class Measurement:
 
     def probes(self, count: int) -> Tensor:
         generator = torch.Generator().manual_seed(0)
-        return torch.randn(count, len(self.values), generator=generator).to(self.values)
+        return torch.randn(count, self.count, generator=generator).to(self.blank)
 
     def largest_eigenvalue(self, diagonal: Tensor) -> float:
         """Of B diag(diagonal) B^T, by power iteration unless it is small."""
-        if self.matrix is not None and len(self.values) <= 64:
+        if self.matrix is not None and self.count <= 64:
             return float(torch.linalg.eigvalsh(self.covariance(diagonal))[-1]) - 1
         v = self.probes(1)
         for _ in range(30):

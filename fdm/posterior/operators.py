@@ -1,4 +1,4 @@
-"""Linear maps from a field to measured values. All adjoints come from autograd."""
+"""The built-in linear maps from a field to measured values. Adjoints come from autograd."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fdm.diffusion.basis import Basis, along_axes, wavenumbers
-from fdm.errors import FdmError, first_line, require
+from fdm.errors import require
 from fdm.space.layout import Axis, Layout
 
 Map = Callable[[Tensor], Tensor]
@@ -118,24 +118,12 @@ class Matrix:
         return lambda x: layout.to_file(x).flatten(1) @ matrix.to(x).T
 
 
-Operator = Blur | Downsample | Points | Matrix | Map
-"""A function gets one float64 tensor in the training file's units and axis order.
+BuiltIn = Blur | Downsample | Points | Matrix
+Operator = BuiltIn | Callable
+"""A function gets one float64 field in the training file's units and axis order.
 
-It may be on any of the model's devices, so move constants with `.to(field)`.
+A tensor may be on any of the model's devices, so move constants with `.to(field)`.
 """
-
-
-def bind(operator: Operator | None, layout: Layout, grid: Sequence[int]) -> Map:
-    """The operator as a map from (n, channel, *grid) to (n, *values)."""
-    if operator is None:
-        return layout.to_file
-    if isinstance(operator, Blur | Downsample | Points | Matrix):
-        return operator.bind(layout, grid)
-
-    def each(fields: Tensor) -> Tensor:
-        return torch.stack([operator(field) for field in layout.to_file(fields)]).double()
-
-    return each
 
 
 def adjoint(forward: Map, like: Tensor, values: Tensor) -> Tensor:
@@ -143,24 +131,3 @@ def adjoint(forward: Map, like: Tensor, values: Tensor) -> Tensor:
     with torch.enable_grad():
         blank = like.new_zeros(len(values), *like.shape, requires_grad=True)
         return torch.autograd.grad(forward(blank), blank, values)[0]
-
-
-def require_linear(forward: Map, centre: Tensor, spread: Tensor) -> None:
-    """Test superposition and the adjoint on random fields of the data's size."""
-    generator = torch.Generator().manual_seed(0)
-    x, y = centre + spread * torch.randn(2, *centre.shape, generator=generator).to(centre)
-    try:
-        a, b, mixed = forward(torch.stack([x, y, 2 * x - 3.5 * y]))
-        transposed = adjoint(forward, x, b[None])[0]
-    except Exception as error:  # the user's code can fail in any way
-        raise FdmError(
-            f"the operator must map a float64 torch tensor to a tensor by operations that autograd "
-            f"can follow ({first_line(error)})"
-        ) from error
-    size = a.norm() + b.norm()
-    require(
-        (mixed - 2 * a + 3.5 * b).norm() <= 1e-4 * size
-        and abs((a * b).sum() - (x * transposed).sum()) <= 1e-4 * size**2,
-        "the operator is not linear, or its gradient is not its adjoint; tilted transport needs a "
-        "linear one, so move any constant offset into the observed values",
-    )

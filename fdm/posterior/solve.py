@@ -1,80 +1,159 @@
-"""A posterior from end to end: reach the boosted posterior, transport it, and add the tail."""
+"""What all posteriors share: particles, then chains, and a check of every member.
 
-from functools import cached_property
+An object here belongs to one forward model, and keeps what it measured from case to case.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
-from fdm.diffusion.mixture import GaussianMixture
-from fdm.diffusion.process import Process, Steering
 from fdm.errors import require
 from fdm.posterior import particles
-from fdm.posterior.chains import guided, tilted_langevin
-from fdm.posterior.measurement import Measurement
-from fdm.posterior.tilt import Tilt, transport
+from fdm.posterior.guidance import guided
+from fdm.posterior.lookahead import Lookahead, best_share, shrunk
+from fdm.posterior.operators import Map
+from fdm.posterior.paths import Source
+from fdm.posterior.refit import polish
 from fdm.sampling.integrators import integrate
 from fdm.sampling.noise import Noise
-from fdm.sampling.sampler import Sampler, langevin_step, require_finite
+
+Method = Literal["auto", "particles", "chains", "langevin", "refit"]
 
 STEPS = 64
-LANGEVIN_STEPS = 300
-
-
-def choose_method(method: str, values: int) -> str:
-    methods = ("auto", "particles", "chains", "langevin")
-    require(method in methods, f"the method {method!r} is not among {methods}")
-    few = values <= particles.MAX_VALUES
-    require(
-        few or method != "particles",
-        f"particles take at most {particles.MAX_VALUES} values and there are {values}; use chains",
-    )
-    return method if method != "auto" else "particles" if few else "chains"
+IMPLAUSIBLE = 3.0  # times the largest squared distance among simulated values
+POLISHED = 26  # the paths' clock whose errors say how far a finished member may still move
+CHANCE = 25.0  # a squared misfit that an exact member of one value stays below
+FAR = 3.0  # times the largest distance of a path's end from the prior's mean
 
 
 class Posterior:
-    """Draws whitened coefficients, (n, band and tail), given a measurement of them."""
+    """Subclasses give the forward model, the look-ahead and a way from a state to a member."""
 
-    def __init__(
-        self,
-        process: Process,
-        steering: Steering,
-        fitted: GaussianMixture | None,
-        factors: Tensor,
-        measurement: Measurement,
-        sampler: Sampler,
-        method: str = "auto",
-    ) -> None:
-        self.process, self.steering, self.fitted, self.sampler = process, steering, fitted, sampler
-        self.method = choose_method(method, len(measurement.values))
-        self.tilt = Tilt(process, factors, measurement, 0.9 if method == "langevin" else 0.5)
-        self.before, self.after = self.tilt.clocks(sampler.steps)
+    forward: Map  # of states
+    ahead: Callable[[float], Lookahead]
+    weighed: list[float]  # the paths' clocks at which particles are weighed
+
+    def __init__(self, source: Source, steps: int, method: Method) -> None:
+        require(
+            method in get_args(Method), f"`method` is {method!r}, not one of {get_args(Method)}"
+        )
+        self.source, self.process, self.steps, self.method = source, source.process, steps, method
+        self.pool = lru_cache(maxsize=2)(self._pool)
+
+    def sample(self, values: Tensor, seed: int, members: Sequence[int], retry: bool) -> Tensor:
+        raise NotImplementedError
+
+    def predicted(self, tau: float) -> Tensor:
+        """The look-ahead's mean on the prior's paths."""
+        paths = self.source.paths
+        k = paths.clocks.index(tau)
+        return self.weighing(tau).predicted(paths.states[k], paths.denoised(k))
+
+    def weighing(self, tau: float) -> Lookahead:
+        return self.ahead(tau)
 
     @cached_property
-    def plan(self) -> list[particles.Stage]:
-        return particles.stages(self.tilt, self.before)
+    def simulated(self) -> Tensor:
+        return self.forward(self.source.paths.ends)
+
+    def observe(self, x: Tensor) -> Tensor:
+        """The values of members, as `draw` returns them."""
+        return self.forward(x.view(len(x), *self.process.c.shape).float())
 
     @torch.no_grad()
-    def draw(self, seed: int, members: range) -> Tensor:
-        """With particles, `members` must lie within one group."""
-        noise = Noise([(seed, 0, member) for member in members], device=self.process.c.device)
-        z = self._boosted(seed, members, noise)
-        band = transport(self.process, self.steering, z, self.after, noise)
-        return self.tilt.draw_tail(require_finite(band), noise)
+    def draw(self, values: Tensor, seed: int, members: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Coefficients (member, band and tail), and each member's mean squared misfit."""
+        x = self.sample(values, seed, members, retry=False)
+        failed = self.failed(values, x)
+        if failed.any():
+            again = [member for member, bad in zip(members, failed, strict=True) if bad]
+            x[failed] = self.sample(values, seed, again, retry=True)
+            failed = self.failed(values, x)
+        require(
+            not failed.any(),
+            f"the sampler diverged for {int(failed.sum())} of {len(x)} members, twice, so there is "
+            "no result; check `noise`, raise `steps`, or train on simulations of this operator",
+        )
+        reach = self.source.paths.reach(POLISHED).flatten()
+        reach = torch.nn.functional.pad(reach, (0, x.shape[1] - len(reach)))
+        x = polish(self.observe, x, values, reach)
+        return x, (values - self.observe(x)).square().mean(1)
 
-    def _boosted(self, seed: int, members: range, noise: Noise) -> Tensor:
-        process, steering = self.process, self.steering
+    def failed(self, values: Tensor, x: Tensor) -> Tensor:
+        """A member has failed if it left the prior's range, or fits worse than a prior sample.
 
-        def begin(noise: Noise) -> Tensor:
-            return self.sampler.begin(process, steering, self.fitted, noise)
+        Values that are implausible may demand the first.
+        """
+        broken, ends = ~x.isfinite().all(1), self.source.paths.ends.flatten(1)
+        if self.surprise(values) <= IMPLAUSIBLE:
+            centre = ends.mean(0)
+            for scale in 1, self.process.c.sqrt().flatten():
+                ours = ((x[:, : len(centre)] - centre) * scale).norm(dim=1)
+                broken |= ours > FAR * ((ends - centre) * scale).norm(dim=1).max()
+        misfits = (values - self.observe(torch.where(broken[:, None], 0, x))).square().mean(1)
+        blind = (values - self.simulated).square().mean(1).median()
+        return broken | (misfits > 1.2 * blind + CHANCE)
 
+    @cached_property
+    def _distance(self) -> tuple[Callable[[Tensor], Tensor], float]:
+        fitted, held_out = self.simulated.tensor_split([3 * len(self.simulated) // 4])
+        centre = fitted.mean(0)
+        solve = shrunk(fitted - centre, best_share(fitted - centre, shrunk))[0]
+        held_out = held_out + Noise([[0]], rows=len(held_out)).normal(centre.shape).to(centre)
+
+        def distance(values: Tensor) -> Tensor:
+            return ((values - centre) * solve(values - centre)).sum(1)
+
+        return distance, float(distance(held_out).max())
+
+    def surprise(self, values: Tensor) -> float:
+        """The values' squared Mahalanobis distance, over the largest among simulated ones."""
+        distance, largest = self._distance
+        return float(distance(values[None])) / largest
+
+    @cached_property
+    def effort(self) -> particles.Effort:
         if self.method == "particles":
-            number, first = divmod(members[0], particles.GROUP)
-            found = particles.group(process, self.plan, steering, begin, (seed, number))
-            if found is not None:
-                return found[first : first + len(members)]
-        if self.method == "langevin":
-            z = integrate(process, steering, begin(noise), self.before, noise)
-            step = langevin_step(process, self.tilt.tau)
-            return tilted_langevin(process, self.tilt, steering, z, LANGEVIN_STEPS, noise, step)
-        steering = guided(self.tilt, steering)
-        return integrate(process, steering, begin(noise), self.before, noise)
+            return particles.THOROUGH
+        return particles.PARTED if particles.is_parted(self.source.paths) else particles.LIGHT
+
+    def _pool(self, values: Tensor, seed: int, group: int) -> tuple[float, Tensor]:
+        """The clock at which a group's chains start, and their states."""
+        size, effort = self.source.count, self.effort
+        noise = Noise([(seed, group, 1)], rows=size * effort.size, device=values.device)
+        known = None if group or effort.size > 1 else self.predicted
+        pool = particles.weigh(
+            self.source, self.weighing, values, self.weighed, noise, effort, known
+        )
+        return pool.tau, pool.states[pool.choose(size // particles.PER_MEMBER, noise)]
+
+    def chains(
+        self, values: Tensor, seed: int, members: Sequence[int], clocks: list[float]
+    ) -> Tensor:
+        """Guided states at the last of `clocks`. Members that start at one clock share a batch."""
+        starts, group = [], self.source.count // particles.PER_MEMBER
+        for member in members:
+            if self.method == "chains":
+                starts.append((clocks[0], self.source.begin(self.noise(seed, [member], 1))[0]))
+            else:
+                tau, states = self.pool(values, seed, member // group)
+                starts.append((tau, states[member % group]))
+        z = torch.stack([state for _, state in starts])
+        for tau in {tau for tau, _ in starts}:
+            rows = [row for row, start in enumerate(starts) if start[0] == tau]
+            noise = self.noise(seed, [members[row] for row in rows], 2)
+            # A first step much shorter than the second would be extrapolated too far.
+            later = [one for one in clocks if one < tau]
+            short = len(later) > 1 and later[1] and (tau / later[0]) ** 2 < later[0] / later[1]
+            z[rows] = self.guide(values, z[rows], [tau, *later[bool(short) :]], noise)
+        return z
+
+    def guide(self, values: Tensor, z: Tensor, clocks: list[float], noise: Noise) -> Tensor:
+        steering = guided(self.process, self.source.steering, self.ahead, values, clocks)
+        return integrate(self.process, steering, z, clocks, noise)
+
+    def noise(self, seed: int, members: Sequence[int], use: int) -> Noise:
+        return Noise([(seed, 0, one, use) for one in members], device=self.process.c.device)

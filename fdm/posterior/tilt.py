@@ -8,17 +8,19 @@ above the band follow the band's in x. They are Gaussian and are folded into the
 import copy
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
 from fdm.diffusion.process import FORGOTTEN, Process, Steering
+from fdm.posterior.lookahead import Lookahead, best_share
 from fdm.posterior.measurement import Measurement
 from fdm.posterior.operators import Map
+from fdm.posterior.paths import land
 from fdm.sampling.integrators import POWER, integrate, power_grid, roots
 from fdm.sampling.noise import Noise
+from fdm.sampling.sampler import langevin
 
 MAX_RATIO = 1.8  # between successive clocks; measured directions are stiff, and blow up beyond it
 
@@ -33,7 +35,7 @@ class Tilt:
         self, process: Process, factors: Tensor, measurement: Measurement, fraction: float = 0.5
     ) -> None:
         self.process, self.measurement = copy.deepcopy(process).double(), measurement
-        self.factors, self.size = factors.flatten(1).to(measurement.values), process.c.numel()
+        self.factors, self.size = factors.flatten(1).to(measurement.blank), process.c.numel()
         variance = self.process.variance.flatten()
         self.rest = torch.maximum(variance - self.factors.square().sum(0), 1e-3 * variance)
         self.tau_star = self._critical_clock()
@@ -71,63 +73,61 @@ class Tilt:
         before = power_grid(process, process.tau_max, self.tau, max(stable, steps - 1 - after))
         return before, power_grid(process, self.tau, end, after)
 
-    def draw_tail(self, band: Tensor, noise: Noise) -> Tensor:
+    def draw_tail(self, band: Tensor, values: Tensor, noise: Noise) -> Tensor:
         """Complete samples of the band with the other modes, given those and the measurement."""
         x = self.extend(band.flatten(1).double())
         if x.shape[1] == self.size:
             return x
         measurement, tail = self.measurement, self.extend(x.new_zeros(self.size), 1)
         x = x + tail * noise.normal(x.shape[1:])
-        residual = measurement.values - measurement(x) - noise.normal(measurement.values.shape)
+        residual = values - measurement(x) - noise.normal(values.shape)
         return x + tail * measurement.transpose(measurement.solver(tail)(residual))
 
+    def fitted(self, tau: float) -> tuple[Tensor, Tensor]:
+        """The covariance of x given z under the Gaussian fit: diag(own) + shared^T shared."""
+        excess, factors = self.excess(tau), self.factors
+        inner = torch.eye(len(factors)).to(factors) + (factors / (self.rest + excess)) @ factors.T
+        unseen, root = excess / (self.rest + excess), torch.linalg.cholesky(inner)
+        return self.rest * unseen, torch.linalg.solve_triangular(
+            root, factors * unseen, upper=False
+        )
 
-class Lookahead:
-    """The law of b given the state at an earlier clock, if the data given that state is Gaussian.
+    def share(self, tau: float, errors: Tensor) -> float:
+        """How much of the Gaussian fit's covariance the measured `errors` = x - xhat bear out."""
+        (own, shared), identity = self.fitted(tau), torch.eye(self.measurement.count).to(errors)
+        fit = self.measurement.covariance(self.extend(own), self.extend(shared))
 
-    Its mean comes from the steering. Its covariance D comes from a Gaussian fit to the prior:
-    diag(own) + shared^T shared. At the tilt's clock it is the tilt itself, with no approximation.
-    """
+        def covariance(seen: Tensor, share: float) -> tuple[Map, Tensor]:
+            root = torch.linalg.cholesky(fit.lerp(identity + seen.T @ seen / len(seen), 1 - share))
+            return lambda r: torch.cholesky_solve(r.T, root).T, 2 * root.diagonal().log().sum()
 
-    def __init__(self, tilt: Tilt, tau: float) -> None:
-        self.tilt, self.measurement = tilt, tilt.measurement
-        self.u, self.sig = (scale.flatten() for scale in tilt.process.scales(tau))
-        rho, spread = (scale.flatten() for scale in tilt.process.scales(tau - tilt.tau))
-        self.final = tilt.excess(tilt.tau)
-        # The mean of z / u at the tilt's clock is keep * z + pull * data.
-        self.pull = (spread / self.sig) ** 2
-        self.keep = rho * self.final / (1 + self.final).sqrt() / self.sig**2
-        excess, factors = tilt.excess(tau), tilt.factors
-        inner = torch.eye(len(factors)).to(factors) + (factors / (tilt.rest + excess)) @ factors.T
-        unseen = excess / (tilt.rest + excess)
-        self.own = tilt.rest * unseen
-        root = torch.linalg.cholesky(inner)
-        self.shared = torch.linalg.solve_triangular(root, factors * unseen, upper=False)
-        diagonal = self.pull**2 * self.own - (1 - self.pull) * self.final
-        self.parts = tilt.extend(diagonal, 1), tilt.extend(self.shared * self.pull)
+        return best_share(self.measurement(self.extend(errors)), covariance)
 
-    @cached_property
-    def solve(self) -> Map:
-        return self.measurement.solver(*self.parts)
+    def lookahead(self, tau: float, errors: Tensor | None = None, share: float = 1.0) -> Lookahead:
+        """The law of b given an earlier state, on the way to the boosted posterior.
 
-    def denoised(self, z: Tensor, force: Tensor) -> Tensor:
-        return self.u * z.flatten(1) + self.sig * force.flatten(1)
+        Given z and x, the state at the tilt's clock over its u has mean keep z + pull x. With D the
+        covariance of x given z, and S that of the tilt's clock,
 
-    def residual(self, z: Tensor, denoised: Tensor) -> Tensor:
-        expected = self.keep * z.flatten(1) + self.pull * denoised
-        return self.measurement.values - self.measurement(self.tilt.extend(expected))
+            predicted = B (keep z + pull xhat)        V = B (pull D pull - (1 - pull) S) B^T
 
-    def back(self, v: Tensor) -> Tensor:
-        """B^T v on the band."""
-        return self.measurement.transpose(v)[:, : self.tilt.size]
+        D is `share` of the Gaussian fit's, and the rest that of the `errors`. At the tilt's clock
+        pull = 0, and this is the tilt itself with no approximation.
+        """
+        sig = self.process.scales(tau)[1].flatten()
+        rho, spread = (scale.flatten() for scale in self.process.scales(tau - self.tau))
+        final, pull = self.excess(self.tau), (spread / sig) ** 2
+        keep, (own, shared) = rho * final / (1 + final).sqrt() / sig**2, self.fitted(tau)
+        factors = share**0.5 * shared
+        if errors is not None and share < 1:
+            factors = torch.cat([factors, ((1 - share) / len(errors)) ** 0.5 * errors])
+        diagonal = share * pull**2 * own - (1 - pull) * final
 
-    def spread(self, y: Tensor) -> Tensor:
-        """D y."""
-        return self.own * y + y @ self.shared.T @ self.shared
+        def predicted(z: Tensor, xhat: Tensor) -> Tensor:
+            return self.measurement(self.extend(keep * z.flatten(1) + pull * xhat.flatten(1)))
 
-    def gain(self, g: Tensor) -> Tensor:
-        """What g = B^T v adds to the denoised state."""
-        return self.final * g + self.spread(self.pull * g)
+        solve = self.measurement.solver(self.extend(diagonal, 1), self.extend(pull * factors))
+        return Lookahead(predicted, solve)
 
 
 def transport(
@@ -135,9 +135,40 @@ def transport(
 ) -> Tensor:
     """The prior's SDE to the data. The last step is random too: a flow would lose the tilt."""
     z = integrate(process, steering, z, clocks, noise)
-    u, sig = process.scales(clocks[-1])
-    spread = sig * torch.sqrt(process.variance / (u**2 * process.variance + sig**2))
-    return u * z + sig * steering(z, clocks[-1]) + spread * noise.normal(z.shape[1:])
+    return land(process, z, steering(z, clocks[-1]), clocks[-1], noise)
+
+
+def tilted_langevin(
+    process: Process,
+    tilt: Tilt,
+    steering: Steering,
+    values: Tensor,
+    z: Tensor,
+    steps: int,
+    noise: Noise,
+    step: float,
+) -> Tensor:
+    """Langevin on the boosted posterior, from prior states `z` at its clock.
+
+    The measurement enters by Crank-Nicolson, so a small noise level does not limit the step.
+    """
+    measurement, excess = tilt.measurement, tilt.excess(tilt.tau)
+    grow = (1 + excess).sqrt()
+
+    def residual(z: Tensor) -> Tensor:
+        return values - measurement(tilt.extend(grow * z.flatten(1)))
+
+    def back(v: Tensor) -> Tensor:
+        return (grow * measurement.transpose(v)[:, : tilt.size]).view_as(z).to(z)
+
+    jitter = noise.normal(values.shape) * math.sqrt(1 - tilt.tau / tilt.tau_star)
+    z = z + back(measurement.solver(torch.ones_like(measurement.blank))(residual(z) - jitter))
+    h = 2 * math.tanh(step / 2) / (1 + math.tanh(step / 2)) ** 2
+    solve = measurement.solver(tilt.extend(h / 2 * grow**2 - excess, 1))
+    for _ in range(steps):
+        moved = langevin(process, steering, z, tilt.tau, 1, noise, step)
+        z = moved + h * back(solve(residual((z + moved) / 2)))
+    return z
 
 
 def denoise(

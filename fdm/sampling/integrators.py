@@ -47,6 +47,10 @@ class Drift:
         self.wide = process.wide
         self.previous: tuple[float, Tensor] | None = None
 
+    def select(self, rows: Tensor) -> None:
+        """Follow a resampling of the paths."""
+        self.previous = self.previous and (self.previous[0], self.previous[1][rows])
+
     def __call__(self, z: Tensor, force: Tensor, tau0: float, tau1: float, *, flow: bool) -> Tensor:
         (u0, sig0), (u1, sig1) = self.process.scales(tau0), self.process.scales(tau1)
         g = middle = force / torch.where(self.wide, sig0, 1)

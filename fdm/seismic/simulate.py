@@ -1,5 +1,6 @@
 """Turn migrated sections into (reflectivity, migrated image) pairs in the published layout."""
 
+import functools
 import hashlib
 import json
 import math
@@ -9,12 +10,11 @@ from pathlib import Path
 import h5py
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from fdm.data.patches import Patches, open_sections, split_patches
 from fdm.errors import require
-from fdm.io.files import replacing, writing
 from fdm.io.readers import reading
+from fdm.io.simulations import allocate, fill
 from fdm.seismic.born import Born, Survey
 
 TEST = 2  # the dataset `split` holds 0 for training, 1 for validation and 2 for testing
@@ -34,6 +34,7 @@ def simulate(
     survey: Survey = Survey(),
     like: Path | None = None,
     seed: int = 0,
+    workers: int | None = None,
 ) -> None:
     """Simulate training pairs from migrated sections. Run it again to resume.
 
@@ -49,6 +50,7 @@ def simulate(
         like: Another file of pairs. Copy its patch, survey, amplitude and noise, and write only
             `held_out` test pairs: a test of that file's model on new geology.
         seed: Chooses the patches and the noise.
+        workers: Processes. By default every core, if the job is long enough to gain.
     """
     require(min(pairs, held_out) >= 1, "`pairs` and `held_out` must be at least 1")
     require(0 <= noise < math.inf, f"`noise` is {noise}; it must be zero or positive")
@@ -90,8 +92,11 @@ def simulate(
                 records = [born(torch.from_numpy(one / rms).float()) for one in pilot[:PILOT]]
                 level = rms * float(torch.stack(records).square().mean().sqrt())
                 recipe |= {"rms": rms, "noise_level": noise * level}
-            _create(partial, recipe, patches, split)
-        _fill(partial, born, patches, rms, seed)
+            shapes = dict.fromkeys(("dm", "rtm"), (len(patches), 1, *patches.patch[::-1]))
+            fixed = {"split": split, "corner": patches.corners}
+            allocate(partial, shapes, "float32", fixed, recipe=json.dumps(recipe))
+        pair = functools.partial(_pair, born, _recipe(partial), rms, seed)
+        fill(partial, pair, lambda k: patches[np.array([k])][0, 0], len(patches), workers)
         partial.replace(out)
     train, validation, test = np.bincount(split, minlength=3)
     print(f"{out} holds {train:,} training, {validation:,} validation and {test:,} test pairs")
@@ -104,28 +109,12 @@ def _recipe(path: Path) -> dict:
         return json.loads(file.attrs["recipe"])
 
 
-def _create(path: Path, recipe: dict, patches: Patches, split: np.ndarray) -> None:
-    """Allocate everything now: later writes then change no metadata, and a kill breaks nothing."""
-    with replacing(path) as temporary, temporary.open("wb+") as raw, h5py.File(raw, "w") as file:
-        file.attrs["recipe"] = json.dumps(recipe)
-        file["split"], file["corner"], file["done"] = split, patches.corners, 0
-        for name in "dm", "rtm":
-            file.create_dataset(name, (len(patches), 1, *patches.patch[::-1]), "float32")[-1] = 0
-
-
-def _fill(path: Path, born: Born, patches: Patches, rms: float, seed: int) -> None:
-    recipe = _recipe(path)
-    with writing(path), path.open("rb+") as raw, h5py.File(raw, "r+") as file:
-        done = int(file["done"][()])
-        if done:
-            print(f"Resuming from pair {done}")
-        for index in tqdm(range(done, len(patches)), "Simulating", len(patches), initial=done):
-            # The operator is linear, so unit amplitude keeps float32 in range for any units.
-            unit = torch.from_numpy(patches[np.array([index])][0, 0] / rms).float()
-            state = int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
-            noise = born.noise(torch.Generator().manual_seed(state))
-            image = born.image(unit, noise * (recipe["noise_level"] / recipe["rms"]))
-            file["dm"][index, 0] = recipe["rms"] * unit.numpy().T
-            file["rtm"][index, 0] = recipe["rms"] * image.numpy().T
-            file.flush()
-            file["done"][()] = index + 1
+def _pair(
+    born: Born, recipe: dict, rms: float, seed: int, number: int, patch: np.ndarray
+) -> dict[str, np.ndarray]:
+    # The operator is linear, so unit amplitude keeps float32 in range for any units.
+    unit = torch.from_numpy(patch / rms).float()
+    state = int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
+    noise = born.noise(torch.Generator().manual_seed(state))
+    image = born.image(unit, noise * (recipe["noise_level"] / recipe["rms"]))
+    return {"dm": recipe["rms"] * unit.numpy().T, "rtm": recipe["rms"] * image.numpy().T}

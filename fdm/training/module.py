@@ -158,7 +158,7 @@ class ForcedDiffusion(LightningModule):
             f"this model has fields and conditions of shapes {shapes[0]}, and the data {shapes[1]}",
         )
         model.origin = {"recipe": self.recipe(data), "data": data.source(), "files": data.files()}
-        model.data = data
+        model.data, model.instrument = data, examples.instrument
 
     def get_extra_state(self) -> dict | None:
         return self.model.blueprint() if hasattr(self, "model") else None

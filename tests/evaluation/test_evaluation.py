@@ -83,10 +83,29 @@ def test_exact_ensembles_get_the_exact_scores_whatever_their_size():
 
 def test_biased_narrow_and_wide_ensembles_are_flagged():
     assert calibrated(shift=0.4)["flags"] == ["biased"]
-    assert calibrated(width=1.4)["flags"] == ["wide"]
+    assert calibrated(width=1.4)["flags"] == ["wide", "joint"]
     narrow = calibrated(width=0.7, members=200)
-    assert narrow["flags"] == ["narrow"]
+    assert narrow["flags"] == ["narrow", "joint"]
     assert narrow["coverage_90"] == pytest.approx(2 * stats.norm.cdf(0.7 * 1.645) - 1, abs=0.02)
+
+
+def test_right_marginals_with_wrong_correlations_are_flagged():
+    """Shuffling the members in each cell, or each channel, changes no pointwise score."""
+    rng, found = np.random.default_rng(0), [Calibration() for _ in range(3)]
+    for case in range(32):
+        truth, *members = smooth_fields(17, (12, 12), case)[:, None] + 0.1 * rng.standard_normal(
+            (17, 2, 12, 12)
+        )
+        members = np.array(members)
+        apart = np.stack([members[:, 0], members[::-1, 1]], 1)
+        for calibration, one in zip(
+            found, (members, rng.permuted(members, axis=0), apart), strict=True
+        ):
+            calibration.add(truth, [one])
+    right, *wrong = (calibration.scores() for calibration in found)
+    assert right["flags"] == []
+    for scores in wrong:
+        assert scores["flags"] == ["joint"] and scores["coverage_90"] == right["coverage_90"]
 
 
 @pytest.fixture

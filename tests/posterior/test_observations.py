@@ -4,11 +4,12 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import fit, noise, succeed
+from helpers import QUICK, fit, gaussian_misfit, noise, smooth_fields, succeed
 from scipy.ndimage import gaussian_filter
 
 import fdm
-from fdm.posterior.operators import adjoint, bind, require_linear
+from fdm.posterior.forward import bind, examine
+from fdm.posterior.operators import adjoint
 from fdm.space.layout import Axis, Layout
 
 LAYOUT = Layout(axes=[Axis(size=12), Axis(size=18, basis="fourier")], channels=2, channel_axis=3)
@@ -28,30 +29,127 @@ CENTRES = [[2.5 / 12, 3.5 / 18], [11.5 / 12, 1 + 0.5 / 18]]
         (fdm.Points(CENTRES), lambda x: x[[2, 11], [3, 0]]),
         (fdm.Matrix(MATRIX), lambda x: MATRIX @ x.ravel()),
         (lambda x: x.cumsum(0)[-1], lambda x: x.sum(0)),
+        (lambda x: np.gradient(np.asarray(x), axis=0), lambda x: np.gradient(x, axis=0)),
     ],
 )
 def test_operator_contract(operator, expected):
-    forward, x = bind(operator, LAYOUT, LAYOUT.grid), noise(3).normal((2, 12, 18))
+    x = noise(3).normal((2, 12, 18))
+    forward = examine(bind(operator, LAYOUT, x[0]), x[0], x[1])
     values = forward(x)
     np.testing.assert_allclose(values[1], expected(LAYOUT.to_file(x)[1].numpy()), atol=1e-7)
     v = noise(3, 1).normal(values.shape[1:])
     torch.testing.assert_close((values * v).sum(), (x * adjoint(forward, x[0], v)).sum())
-    require_linear(forward, x[0], torch.ones(()))
+    assert forward.linear
 
 
 def test_points_use_the_coordinates_of_the_file():
     layout = Layout(axes=[Axis(size=16, coordinates=np.linspace(75, 0, 16).tolist())])
     field = torch.cos(3 * torch.pi * (torch.arange(16).double() + 0.5) / 16)
-    found = bind(fdm.Points([31.3]), layout, (16,))(field[None, None])
+    found = bind(fdm.Points([31.3]), layout, field[None])(field[None, None])
     assert float(found) == pytest.approx(np.cos(3 * np.pi * (77.5 - 31.3) / 80))
 
 
 @pytest.mark.parametrize(
-    "function", [torch.abs, lambda x: x + 1, lambda x: x**3, lambda x: x.detach().numpy()]
+    ("function", "linear", "differentiable"),
+    [
+        (lambda x: x + 1, True, True),
+        (lambda x: x.detach().numpy() * 2, True, True),
+        (torch.abs, False, True),  # it is linear where the fields lie, and nowhere else
+        (torch.log, False, True),
+        (lambda x: x.add_(1).square(), False, True),
+        (lambda x: x.float().square().sum(), False, True),
+        (np.log, False, False),
+        (lambda x: (x > 10).double(), False, False),
+        (lambda x: x * x.detach(), False, False),
+        (torch.round, False, False),
+    ],
 )
-def test_a_function_that_is_not_linear_is_refused(run, function):
-    with pytest.raises(fdm.FdmError, match="operator"):
-        fdm.load(run).sample(observed=np.zeros((13, 18)), noise=0.1, operator=function)
+def test_what_a_function_is(function, linear, differentiable):
+    x, y = fields = 10 + noise(2).normal((2, 12, 18))
+    before = fields.clone()
+    found = examine(bind(function, LAYOUT, x), x, y)
+    assert (found.linear, found.differentiable) == (linear, differentiable)
+    assert torch.equal(fields, before)
+
+
+def test_a_solver_that_fails_on_some_fields_is_named(run, tmp_path, monkeypatch, refused):
+    (tmp_path / "mine.py").write_text(
+        "import numpy as np\n"
+        "def gaps(x): return np.array([x[0, 0] ** 2 if x.max() < 2.5 else np.nan])\n"
+        "def stops(x):\n    assert x.max() < 2.5, 'no convergence'\n    return x[0, :1] ** 2\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    np.save(tmp_path / "y.npy", [0.1])
+    command = [
+        "sample",
+        run,
+        "--observed",
+        tmp_path / "y.npy",
+        "--noise=1",
+        "--out",
+        tmp_path / "x.npy",
+    ]
+    assert "gaps returned NaN" in refused(*command, "--operator=mine.gaps")
+    assert "stops failed: no convergence" in refused(*command, "--operator=mine.stops")
+    assert not (tmp_path / "x.npy").exists()
+
+
+@pytest.fixture(scope="module")
+def gaussian():
+    """An untrained model is a Gaussian whose moments are known."""
+    model = fdm.fit(smooth_fields(500, (6,)), **QUICK | {"max_steps": 1, "learning_rate": 1e-9})
+    model.statistics.factors.zero_()  # it has not learned the data's correlations
+    units = torch.cat([torch.zeros(1, 1, 6), torch.eye(6)[:, None]])
+    fields = model.space.decode(units, model.given(None), (6,))[:, 0].numpy()
+    return model, fields[0], (fields[1:] - fields[0]).T @ (fields[1:] - fields[0])
+
+
+def test_two_kinds_of_observation_and_correlated_noise(gaussian, tmp_path):
+    (model, mean, prior), matrix = gaussian, np.r_[np.eye(6)[:2], np.ones((1, 6)) / 6]
+    errors, values = 0.05 * np.array([[1, 0.9, 0], [0.9, 1, 0], [0, 0, 0.2]]), [0.3, -0.2, 0.5]
+    gain = prior @ matrix.T @ np.linalg.inv(matrix @ prior @ matrix.T + errors)
+    exact = mean + gain @ (values - matrix @ mean), prior - gain @ matrix @ prior
+    whole, cells = 0.05 * (0.9 + 0.1 * np.eye(6)), np.ma.masked_equal([*values[:2], 9, 9, 9, 9], 9)
+    both = {"observed": [cells, values[2]], "operator": [None, np.mean]}
+    right, wrong = (
+        model.sample(300, noise=[one, 0.1], **both) for one in (fdm.Correlated(whole), 0.05**0.5)
+    )
+    assert gaussian_misfit(right, *exact) < 4.5 < gaussian_misfit(wrong, *exact)
+
+    model.save(tmp_path / "model")
+    for name, array in ("a", cells.filled(np.nan)), ("b", values[2:]), ("c", whole):
+        np.save(tmp_path / f"{name}.npy", array)
+    first = [f"--observed={tmp_path}/a.npy", f"--noise_covariance={tmp_path}/c.npy"]
+    second = f"--also+={{observed: {tmp_path}/b.npy, noise: 0.1, downsample: 6}}"
+    succeed("sample", tmp_path / "model", *first, second, "--out", tmp_path / "x.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "x.npy"), right[:64], atol=1e-3)
+
+
+def test_what_is_measured_is_reused_until_the_operator_changes(gaussian):
+    model, calls, gain = gaussian[0], [], 1
+
+    def solver(x):
+        calls.append(None)
+        return gain * np.tanh(np.asarray(x)[::2])
+
+    def cost(values, noise=0.1):
+        calls.clear()
+        found = model.sample(2, observed=values, noise=noise, operator=solver, method="chains")
+        np.testing.assert_allclose(gain * np.tanh(found[:, ::2])[:, 0], values[0], atol=0.4)
+        return len(calls)
+
+    first = cost([0.2, 0.3, 0.1])
+    assert max(cost([-0.3, 0.0, 0.2]), cost([0.1, np.nan, 0.0], 0.08)) < first / 10
+    gain = -1
+    assert cost([0.4, 0.3, 0.1]) > first / 2
+
+
+def test_a_posterior_inside_inference_mode(gaussian, tmp_path):
+    options = {"observed": np.zeros(6), "noise": 0.3, "steps": 8}
+    gaussian[0].save(tmp_path / "model")
+    with torch.inference_mode():
+        inside = fdm.load(tmp_path / "model").sample(2, **options)
+    np.testing.assert_allclose(inside, gaussian[0].sample(2, **options), atol=1e-5)
 
 
 def half_observed(fields_file):
@@ -77,14 +175,15 @@ def test_the_posterior_does_not_depend_on_units_or_batches(run, fields_file, tmp
     assert plain[:, 10:].std(0).mean() > 3 * plain[:, :6].std(0).mean()
 
 
-def test_particles_do_not_depend_on_the_number_of_members(run):
+def test_particles_do_not_depend_on_the_number_of_members(gaussian):
     options = {
         "observed": [0.3, -0.2],
         "noise": 0.05,
-        "operator": fdm.Points([[0.3, 0.4], [0.7, 0.9]]),
+        "operator": fdm.Points([0.3, 0.7]),
         "steps": 12,
     }
-    few, more = fdm.load(run).sample(3, batch_size=2, **options), fdm.load(run).sample(9, **options)
+    model = gaussian[0]
+    few, more = model.sample(3, batch_size=2, **options), model.sample(18, **options)
     np.testing.assert_allclose(few, more[:3], atol=1e-4)
 
 
@@ -122,6 +221,7 @@ def test_evaluate_through_an_operator(run, tmp_path):
     scores = json.loads((tmp_path / "metrics.json").read_text())
     assert 0.8 < scores["misfit"] < 1.2
     assert 0.8 < scores["coverage_90"] < 0.97
+    assert max(scores["crps"], scores["gaussian"]["crps"]) < 0.3 * scores["prior"]["crps"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,130 @@
+"""Inverse problems with a simulator: Darcy flow, waveform inversion and Kolmogorov flow."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.fft import idctn
+from scipy.linalg import cho_solve_banded, cholesky_banded
+from torch import Tensor
+
+SIZE = 32
+SENSORS = np.sort(np.random.default_rng(0).choice(SIZE**2, 100, replace=False))
+LEAST_PERMEABILITY = 0.1  # a sampler's trial fields can be negative, where there is no solution
+
+
+def permeabilities(count: int, seed: int) -> np.ndarray:
+    """The two-phase medium of Huang et al., "DiffusionPDE"."""
+    k = np.arange(SIZE) ** 2
+    amplitude = 1 / (np.pi**2 * (k[:, None] + k) + 9)
+    amplitude[0, 0] = 0
+    white = np.random.default_rng(seed).standard_normal((count, SIZE, SIZE))
+    return np.where(idctn(amplitude * white, axes=(1, 2), norm="ortho") >= 0, 12.0, 3.0)
+
+
+def _faces(a: Tensor) -> tuple[Tensor, Tensor]:
+    """Conductances across rows and across columns. The boundary is half a cell away."""
+
+    def between_rows(a: Tensor) -> Tensor:
+        return torch.cat([2 * a[:1], (a[1:] + a[:-1]) / 2, 2 * a[-1:]])
+
+    return between_rows(a), between_rows(a.T).T
+
+
+class _Pressure(torch.autograd.Function):
+    """Five-point differences for -div(a grad u) = 1 with u = 0 outside, and their adjoint."""
+
+    @staticmethod
+    def forward(ctx, down: Tensor, right: Tensor) -> Tensor:
+        down, right = down.numpy(), right.numpy()
+        bands = np.zeros((SIZE + 1, SIZE, SIZE))
+        bands[0] = down[1:] + down[:-1] + right[:, 1:] + right[:, :-1]
+        bands[1, :, :-1], bands[SIZE, :-1] = -right[:, 1:-1], -down[1:-1]
+        ctx.root = cholesky_banded(bands.reshape(SIZE + 1, -1), lower=True), True
+        ctx.u = cho_solve_banded(ctx.root, np.full(SIZE**2, SIZE**-2)).reshape(SIZE, SIZE)
+        return torch.from_numpy(ctx.u)
+
+    @staticmethod
+    def backward(ctx, gradient: Tensor) -> tuple[Tensor, ...]:
+        adjoint = cho_solve_banded(ctx.root, gradient.numpy().ravel()).reshape(SIZE, SIZE)
+        jumps = [[np.diff(x, 1, axis, 0, 0) for x in (ctx.u, adjoint)] for axis in (0, 1)]
+        return tuple(torch.from_numpy(-a * b) for a, b in jumps)
+
+
+def pressure(a: Tensor) -> Tensor:
+    return _Pressure.apply(*_faces(a.cpu().clamp(min=LEAST_PERMEABILITY))).to(a)
+
+
+def darcy(a: Tensor) -> Tensor:
+    """The pressure at 100 sensors."""
+    return pressure(a).flatten()[SENSORS]
+
+
+def darcy_black_box(a: np.ndarray) -> np.ndarray:
+    return darcy(torch.from_numpy(np.asarray(a, float))).numpy()
+
+
+def marmousi(path: Path) -> np.ndarray:
+    """Patches of speeds in m/s below the water, (row, column, 32, 32), two cells apart."""
+    speeds = 1000 * np.load(path)[29:, :1600].astype(float)
+    coarse = speeds.reshape(-1, 3, 800, 2).mean((1, 3))
+    return sliding_window_view(coarse, (SIZE, SIZE))[::2, ::2]
+
+
+def waveforms(speeds: Tensor) -> Tensor:
+    """Three surface shots at 7 Hz, at 32 receivers and 50 times."""
+    import deepwave
+
+    dt, sources = 0.002, torch.zeros(3, 1, 2, dtype=torch.long)
+    receivers = torch.zeros(3, SIZE, 2, dtype=torch.long)
+    sources[:, 0, 1], receivers[..., 1] = torch.tensor([4, 16, 27]), torch.arange(SIZE)
+    records = deepwave.scalar(
+        speeds.float().clamp(1000, 5500),
+        22.0,
+        dt,
+        source_amplitudes=deepwave.wavelets.ricker(7, 500, dt, 0.2).expand(3, 1, -1),
+        source_locations=sources,
+        receiver_locations=receivers,
+        pml_width=10,
+        pml_freq=7,
+        max_vel=5500,
+    )[-1]
+    return records[..., ::10].double()
+
+
+def advance(vorticity: np.ndarray, time: float, dt: float = 0.025) -> np.ndarray:
+    """Kolmogorov flow at Reynolds number 40: pseudo-spectral, with Runge-Kutta steps of order 4."""
+    ky, kx = np.fft.fftfreq(SIZE, 1 / SIZE)[:, None], np.fft.rfftfreq(SIZE, 1 / SIZE)
+    square, kept = kx**2 + ky**2, (abs(kx) < SIZE / 3) & (abs(ky) < SIZE / 3)
+    inverse = 1 / np.maximum(square, 1)
+    slopes = 1j * kept * np.stack(np.broadcast_arrays(ky * inverse, -kx * inverse, kx, ky))
+    y = 2 * math.pi * np.arange(SIZE)[:, None] / SIZE
+    forcing = np.fft.rfft2(-4 * np.cos(4 * y) * np.ones(SIZE))
+
+    def rate(w: np.ndarray) -> np.ndarray:
+        u, v, wx, wy = np.moveaxis(np.fft.irfft2(slopes * w[..., None, :, :]), -3, 0)
+        return forcing - square / 40 * w - kept * np.fft.rfft2(u * wx + v * wy)
+
+    w = np.fft.rfft2(vorticity)
+    for _ in range(round(time / dt)):
+        a = rate(w)
+        b = rate(w + dt / 2 * a)
+        c = rate(w + dt / 2 * b)
+        w = w + dt / 6 * (a + 2 * b + 2 * c + rate(w + dt * c))
+    return np.fft.irfft2(w)
+
+
+def vorticities(count: int, seed: int) -> np.ndarray:
+    """Spun-up states: 20 from each path, five units of time apart."""
+    start = np.random.default_rng(seed).standard_normal((math.ceil(count / 20), SIZE, SIZE))
+    states = [advance(start - start.mean((1, 2), keepdims=True), 40)]
+    while len(states) < 20:
+        states.append(advance(states[-1], 5))
+    return np.concatenate(states)[:count]
+
+
+def kolmogorov(vorticity: np.ndarray) -> np.ndarray:
+    """Every fourth point, one unit of time later."""
+    return advance(np.asarray(vorticity), 1)[::4, ::4]
