@@ -144,7 +144,8 @@ class KillJob(Callback):
         if trainer.global_step == self.step and trainer.is_global_zero:
             own = psutil.Process()
             for process in *own.children(recursive=True), own:
-                process.terminate()
+                with suppress(psutil.NoSuchProcess):  # W&B takes its own helpers along
+                    process.terminate()
             time.sleep(1)
             atexit.register(time.sleep, 7)
 

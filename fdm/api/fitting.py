@@ -157,7 +157,7 @@ def fit(
 def _config(
     module: ForcedDiffusion, data: FieldData, options: dict, run: Path | None, spelled: dict
 ) -> dict:
-    """The settings as `fdm fit --config` reads them."""
+    """The settings as the command reads them from config.yaml."""
     model, place = dict(module.hparams), {"default_root_dir": run and str(run)}
     config = {
         "seed_everything": model.pop("seed"),

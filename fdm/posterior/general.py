@@ -39,7 +39,9 @@ class GeneralPosterior(Posterior):
     """
 
     TRIALS, TRIAL_STEPS = 4, 32
-    REFIT = (10, 12, 14, 17, 20, 23, 26)  # of the paths' clocks
+    # Of the paths' clocks. Earlier ones would forget the estimate's largest scales, and a waveform
+    # that is a cycle off does not bring them back.
+    REFIT = range(14, 27, 2)
     AHEAD = 6  # a refit weighs the values by the look-ahead this many clocks later
 
     def __init__(

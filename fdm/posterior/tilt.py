@@ -22,7 +22,7 @@ from fdm.sampling.integrators import POWER, integrate, power_grid, roots
 from fdm.sampling.noise import Noise
 from fdm.sampling.sampler import langevin
 
-MAX_RATIO = 1.8  # between successive clocks; measured directions are stiff, and blow up beyond it
+MAX_RATIO = 4.0  # between successive clocks; measured directions are stiff
 
 
 class Tilt:

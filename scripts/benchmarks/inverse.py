@@ -29,7 +29,7 @@ SETTINGS = {
     # DPS's step, as a multiple of 1 / |Jacobian|, and whether each mode's noise scales it.
     "DPS": [(1, False), *itertools.product((10, 30, 100, 300, 1000, 3000, 10000), [True])],
     "MMPS": [(1, "cg"), (1, "gmres"), (2, "gmres")],
-    "EKI": [(100, 5), (50, 10), (250, 2), (25, 20)],  # members and iterations: 500 calls
+    "EKI": [(128, 6), (64, 12), (256, 3)],  # members and iterations: 768 calls
 }
 
 

@@ -138,10 +138,10 @@ def test_simulate_resumes_and_keeps_regions_apart(tmp_path, monkeypatch, capsys)
         "--out",
     ]
     succeed(*command, tmp_path / "whole.h5")
-    image, budget = Born.image, iter(range(4))
+    image, budget = Born.image, [None] * 4
     with monkeypatch.context() as patch:
-        patch.setattr(Born, "image", lambda *arguments: (next(budget), image(*arguments))[1])
-        with pytest.raises(StopIteration):
+        patch.setattr(Born, "image", lambda *arguments: (budget.pop(), image(*arguments))[1])
+        with pytest.raises(IndexError):
             succeed(*command, tmp_path / "resumed.h5")
     succeed(*command, tmp_path / "resumed.h5")
     assert "Resuming from pair 4" in capsys.readouterr().out
