@@ -10,6 +10,8 @@ _HOMES = {
     "diffusion.covariance": ["Covariance"],
     "diffusion.schedule": ["Schedule"],
     "errors": ["FdmError", "Interrupted"],
+    "io.stations": ["Stations"],
+    "io.readers": ["Input", "Reading"],
     "model.model": ["Model", "load"],
     "model.observation": ["Correlated"],
     "posterior.operators": ["Blur", "Downsample", "Matrix", "Points"],

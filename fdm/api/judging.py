@@ -16,6 +16,7 @@ from fdm.data.fields import Fields, open_like
 from fdm.errors import FdmError, first_line, require
 from fdm.evaluation.features import Name
 from fdm.evaluation.posteriors import calibrate
+from fdm.io.readers import Input
 from fdm.model.model import Model, load
 from fdm.plotting.ensemble_report import ensemble_report
 from fdm.plotting.feature_report import FeatureScore
@@ -93,9 +94,8 @@ def evaluate(
     elif isinstance(source, Fields) and isinstance(held_out, str | Path) and condition is None:
         unseen = source.open_test(Path(held_out), source.examples)
     else:
-        unseen = open_like(
-            model.layout, None if model.instrument else model.condition_layout, held_out, condition
-        )
+        given = None if model.instrument else model.condition_layout
+        unseen = open_like(model.layout, given, Input.of(held_out), Input.of(condition))
     require(len(unseen) >= 2, "there is one held-out example; judging needs at least two")
     if out:
         claim_folder(Path(out))

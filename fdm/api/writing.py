@@ -9,25 +9,30 @@ import numpy as np
 
 from fdm.errors import require
 from fdm.io import writers
-from fdm.model.model import Ensemble, Model
+from fdm.model.ensemble import Ensemble
+from fdm.model.model import Model
 
 
 def write(path: str | Path, model: Model, ensemble: Ensemble, inputs: Iterable = ()) -> None:
-    """Stream `model.stream(...)` to a .npy, .h5, .nc, .csv or .png file.
+    """Stream `model.stream(...)` to a .npy, .h5, .nc, .zarr, .csv or .png file.
 
     Neither the model's own data nor any of the `inputs` is ever replaced.
     """
     require(isinstance(ensemble, Ensemble), "`ensemble` must come from model.stream")
-    path, layout = model.output(path, inputs), model.layout
+    path, output = model.output(path, inputs), ensemble.output
     if path.suffix.lower() != ".png":
         with closing(ensemble.with_progress()) as batches:  # the bar ends before any error shows
-            writers.write(path, batches, ensemble.leading, ensemble.grid, layout)
+            writers.write(path, batches, output)
         return
-    from fdm.plotting import figures  # matplotlib takes half a second
+    from fdm.plotting import figures, maps  # matplotlib takes half a second
 
     require(
-        math.prod(ensemble.leading) <= figures.MAX_SHEET,
-        f"a sheet holds at most {figures.MAX_SHEET} samples; lower `num`, or write .npy",
+        math.prod(axis.size for axis in output.leading) <= figures.MAX_SHEET,
+        f"a picture holds at most {figures.MAX_SHEET} fields; lower `num`, or write .nc",
     )
-    fields = layout.from_file(np.concatenate([*ensemble.with_progress()]))
-    figures.save(figures.sheet(fields, layout), path)
+    fields = model.layout.from_file(np.concatenate([*ensemble.with_progress()]))
+    if output.leading[-1].labels:
+        stations = ensemble.observation.points() if ensemble.observation else []
+        figures.save(maps.summaries(fields, output, stations), path)
+    else:
+        figures.save(figures.sheet(fields, model.layout), path)

@@ -7,6 +7,7 @@ import fdm
 from fdm.cli.measuring import Measured, read_all
 from fdm.cli.parsing import call, chosen, flags
 from fdm.evaluation.features import Name
+from fdm.io.readers import Reading
 from fdm.sampling import integrators
 
 
@@ -30,8 +31,6 @@ def evaluate(
     operator: str | None = None,
     also: list[Measured] | None = None,
     refine: bool = False,
-    header: bool | None = None,
-    index_column: bool | None = None,
     seed: int = 0,
     steps: int | None = None,
     integrator: integrators.Name | None = None,
@@ -42,6 +41,7 @@ def evaluate(
     batch_size: int | None = None,
     devices: int = 1,
     trust: str | list[str] | None = None,
+    **reading: Any,
 ) -> None:
     """Judge a run on held-out data. Writes metrics.json, figures and report.html.
 
@@ -64,8 +64,6 @@ def evaluate(
         operator: Measure through your own function, named as module.function.
         also: Further measurements, each with options like these: --also+='{noise: 1, blur: 2}'.
         refine: For a model trained on simulations: make the members fit, through --operator.
-        header: Whether the first row of a CSV file is labels.
-        index_column: Whether its first column is.
         seed: The seed of the samples.
         steps: Network evaluations for a sample. By default the run's, or 64 with --noise.
         integrator: By default the run's.
@@ -78,7 +76,7 @@ def evaluate(
         trust: Modules outside fdm that the run may import its network or data class from.
     """
     model = fdm.load(run, trust=trust or ())
-    labels: dict[str, Any] = {"header": header, "index_column": index_column}
+    how = Reading(**reading)
     out = out or (run if run.is_dir() else run.parent) / "evaluation"
     first = Measured(
         mask=mask,
@@ -100,7 +98,7 @@ def evaluate(
         split=split,
         features=features,
         weights=weights,
-        **read_all(kinds, model.layout, "observed", **labels),
+        **read_all(kinds, how, "observed"),
         **chosen(refine=refine or None),
         seed=seed,
         trust=trust or (),
@@ -112,7 +110,7 @@ def evaluate(
     print(report, f"Report: {out / 'report.html'}", sep="\n")
 
 
-FLAGS = flags(evaluate) | {"train": "data.path", "held_out": "data.test_path"}
+FLAGS = flags(evaluate) | flags(Reading) | {"train": "data.path", "held_out": "data.test_path"}
 
 
 def main(arguments: list[str]) -> None:

@@ -17,6 +17,7 @@ from fdm.data import Mixture, MnistSdf
 from fdm.data.base import FieldData
 from fdm.data.simulated import SIMULATIONS
 from fdm.errors import require
+from fdm.io.readers import Input, Reading
 from fdm.model.checkpoint import step_paths
 from fdm.training.callbacks.saving import Saver
 
@@ -97,6 +98,7 @@ def parse(arguments: list[str]) -> dict[str, Any]:
     spelled = yaml.safe_load(parser.dump(config, skip_unset=False))
     parts = parser.instantiate(config)
     trainer = vars(parts.trainer).copy()
+    noise = read_noise(parts.noise, parts.noise_covariance, Reading())
     return {
         "data": parts.data,
         "run": trainer.pop("default_root_dir"),
@@ -105,7 +107,7 @@ def parse(arguments: list[str]) -> dict[str, Any]:
         "preview": vars(parts.preview),
         "wandb": vars(parts.wandb),
         "operator": parts.operator and import_function(parts.operator),
-        "noise": read_noise(parts.noise, parts.noise_covariance),
+        "noise": noise.values() if isinstance(noise, Input) else noise,
         "simulations": parts.simulations,
         "workers": parts.workers,
         "config": {

@@ -8,20 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from fdm.errors import FdmError, first_line, require
-from fdm.io.readers import read_values
+from fdm.io.readers import Input, Reading
+from fdm.io.stations import Stations
 from fdm.model.observation import Correlated
 from fdm.posterior.operators import Blur, Downsample, Matrix, Operator, Points
-from fdm.space.layout import Layout
 
 
-def read_noise(
-    noise: float | Path | None, covariance: Path | None, like: Layout | None = None, **labels: Any
-) -> Any:
+def read_noise(noise: float | Path | None, covariance: Path | None, how: Reading) -> Any:
     """A number stays as it is, and a file holds one for each value or for each pair of them."""
     if covariance:
         require(noise is None, "give either --noise or --noise_covariance")
-        return Correlated(read_values(covariance, **labels)[...])
-    return read_values(noise, like=like, **labels)[...] if isinstance(noise, Path) else noise
+        return Correlated(Input(covariance, how=how).values())
+    return Input(noise, how=how) if isinstance(noise, Path) else noise
 
 
 @dataclass(kw_only=True)
@@ -30,6 +28,9 @@ class Measured:
 
     observed: Path | None = None
     key: str | list[str] | None = None
+    stations: Path | None = None
+    station_columns: dict[str, str | list[str]] | None = None
+    units: str | None = None
     mask: Path | None = None
     noise: float | Path | None = None
     noise_covariance: Path | None = None
@@ -39,22 +40,29 @@ class Measured:
     matrix: Path | None = None
     operator: str | None = None
 
-    def read(self, like: Layout, **labels: Any) -> dict[str, Any]:
-        files = {"observed": (self.observed, self.key), "mask": (self.mask, None)}
+    def read(self, how: Reading) -> dict[str, Any]:
+        observed: Any = self.observed and Input(self.observed, self.key, how, units=self.units)
+        if self.stations:
+            require(not observed, "give --observed or --stations, and not both")
+            columns: dict[str, Any] = self.station_columns or {}
+            require(
+                set(columns) <= {"position", "value", "error", "time"},
+                f"--station_columns takes position, value, error and time, and not {[*columns]}",
+            )
+            observed = Stations(self.stations, **columns, units=self.units, decimal=how.decimal)
         choices = self.blur, self.downsample, self.points, self.matrix, self.operator
         return {
-            "noise": read_noise(self.noise, self.noise_covariance, like, **labels),
-            "operator": choose_operator(*choices, **labels),
-        } | {
-            name: read_values(path, key, like, gaps=True, **labels)[...] if path else None
-            for name, (path, key) in files.items()
+            "observed": observed,
+            "mask": self.mask and Input(self.mask, how=how),
+            "noise": read_noise(self.noise, self.noise_covariance, how),
+            "operator": choose_operator(*choices, how),
         }
 
 
-def read_all(kinds: list[Measured], like: Layout, without: str, **labels: Any) -> dict[str, Any]:
+def read_all(kinds: list[Measured], how: Reading, without: str) -> dict[str, Any]:
     """Python's arguments for them: lists, if there are several."""
-    require(not any(getattr(one, without) for one in kinds), f"this command takes no {without}")
-    found = [one.read(like, **labels) for one in kinds]
+    found = [one.read(how) for one in kinds]
+    require(not any(one[without] for one in found), f"this command takes no {without}")
     merged = {name: [one[name] for one in found] for name in found[0] if name != without}
     return merged if len(kinds) > 1 else {name: one for name, (one,) in merged.items()}
 
@@ -65,7 +73,7 @@ def choose_operator(
     points: Path | None,
     matrix: Path | None,
     function: str | None,
-    **labels: Any,
+    how: Reading,
 ) -> Operator | None:
     given = [value for value in (blur, downsample, points, matrix, function) if value is not None]
     require(
@@ -75,8 +83,10 @@ def choose_operator(
         return Blur(blur)
     if downsample is not None:
         return Downsample(downsample)
-    if file := points or matrix:
-        return (Points if points else Matrix)(read_values(file, None, **labels)[...])
+    if points:
+        return Points(Input(points, how=how))
+    if matrix:
+        return Matrix(Input(matrix, how=how).values())
     return import_function(function) if function else None
 
 

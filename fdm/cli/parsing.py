@@ -9,6 +9,7 @@ from typing import Any
 from jsonargparse import ArgumentParser
 
 PACKAGE = Path(__file__).parents[1]
+ITEM = r"(?:-?[\d.]+|mean|std|min|median|max|[a-z]\d[\d.]*)"  # of a list; a run's name is none
 
 
 def shipped_configs(arguments: list[str]) -> list[str]:
@@ -44,7 +45,7 @@ def call(function: Callable, name: str, arguments: list[str], lists: tuple[str, 
     line = "\0".join(arguments)
     for option in lists:
         line = re.sub(
-            rf"(--{option})([=\0]-?[\d.]+(?:\0-?[\d.]+)*)(?=\0|$)",
+            rf"(--{option})([=\0]{ITEM}(?:\0{ITEM})*)(?=\0|$)",
             lambda match: f"{match[1]}=[{match[2][1:].replace(chr(0), ',')}]",
             line,
         )

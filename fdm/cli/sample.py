@@ -7,7 +7,7 @@ from typing import Any, Literal
 from fdm.api.writing import write
 from fdm.cli.measuring import Measured, read_all
 from fdm.cli.parsing import call, chosen, flags
-from fdm.io.readers import read_values
+from fdm.io.readers import Input, Reading
 from fdm.model.model import load
 from fdm.posterior.solve import Method
 from fdm.sampling.integrators import Name
@@ -19,6 +19,7 @@ def sample(
     out: Path,
     num: int = 64,
     grid: list[int] | None = None,
+    summary: list[str] | None = None,
     seed: int = 0,
     steps: int | None = None,
     integrator: Name | None = None,
@@ -32,6 +33,9 @@ def sample(
     condition_key: str | list[str] | None = None,
     observed: Path | None = None,
     key: str | list[str] | None = None,
+    stations: Path | None = None,
+    station_columns: dict[str, str | list[str]] | None = None,
+    units: str | None = None,
     noise: float | Path | None = None,
     noise_covariance: Path | None = None,
     blur: float | list[float] | None = None,
@@ -42,17 +46,17 @@ def sample(
     method: Method = "auto",
     also: list[Measured] | None = None,
     refine: bool = False,
-    header: bool | None = None,
-    index_column: bool | None = None,
     trust: str | list[str] | None = None,
+    **reading: Any,
 ) -> None:
     """Draw samples or a posterior ensemble, in the training file's units and axis order.
 
     Args:
         run: A run folder, or one checkpoint.
-        out: A .npy, .h5, .nc, .csv or .png file.
+        out: A .npy, .h5, .nc, .zarr, .csv or .png file.
         num: Samples, for each condition if there are several.
         grid: One size for each axis, as in --grid 128 128. By default the training grid.
+        summary: Write any of mean, std, min, median, max, q05, q95, ... in place of the members.
         seed: Sample i of a seed is the same for any --num, --batch_size and --devices.
         steps: Network evaluations for a sample. By default the run's, or 64 with --observed.
         integrator: By default the run's.
@@ -66,6 +70,9 @@ def sample(
         condition_key: The array in it. By default the name that training used, if it is there.
         observed: A file of measured values. NaN marks what was not measured.
         key: The array in it.
+        stations: Or a CSV file with columns of position, value, and perhaps error and time.
+        station_columns: Their names, if they are not found: '{value: NAME, time: NAME}'.
+        units: Those of the measured values, if their file does not say: degC.
         noise: Their standard deviation in their units: a number, or a file with one for each.
         noise_covariance: A file with the covariance of the noise between the flattened values.
         blur: They are blurred by a Gaussian of this standard deviation, in training cells.
@@ -76,12 +83,10 @@ def sample(
         method: The posterior's sampler.
         also: Further measurements, each with options like these: --also+='{noise: 1, blur: 2}'.
         refine: For a model trained on simulations: make the members fit, through --operator.
-        header: Whether the first row of a CSV file is labels.
-        index_column: Whether its first column is.
         trust: Modules outside fdm that the run may import its network from.
     """
     model = load(run, trust=trust or ())
-    labels: dict[str, Any] = {"header": header, "index_column": index_column}
+    how = Reading(**reading)
     options = chosen(
         steps=steps,
         integrator=integrator,
@@ -90,16 +95,13 @@ def sample(
         langevin=langevin,
         bf16=bf16,
     )
-    if condition and model.condition_layout:
-        like = model.condition_layout
-        options["condition"] = read_values(
-            condition, condition_key, like, option="condition_key", **labels
-        )
-    elif condition:
-        options["condition"] = condition  # which the model refuses
+    options |= chosen(condition=condition and Input(condition, condition_key, how, "condition_key"))
     first = Measured(
         observed=observed,
         key=key,
+        stations=stations,
+        station_columns=station_columns,
+        units=units,
         noise=noise,
         noise_covariance=noise_covariance,
         blur=blur,
@@ -116,29 +118,22 @@ def sample(
         batch_size=batch_size,
         devices=devices,
         refine=refine,
-        **read_all(kinds, model.layout, "mask", **labels),
+        summary=summary,
+        **read_all(kinds, how, "mask"),
         method=method,
         **options,
     )
-    write(
-        out,
-        model,
-        ensemble,
-        [
-            run,
-            condition,
-            *(one for kind in kinds for one in vars(kind).values() if isinstance(one, Path)),
-        ],
-    )
-    print(f"Wrote {out}: shape {(*ensemble.leading, *model.layout.shape(ensemble.grid))}")
+    files = [one for kind in kinds for one in vars(kind).values() if isinstance(one, Path)]
+    write(out, model, ensemble, [run, condition, *files])
+    print(f"Wrote {out}: shape {ensemble.output.shape}")
     if ensemble.observation:
         print(f"Misfit: {ensemble.observation.misfit:.2f} times the noise (about 1 is right)")
         if doubt := ensemble.observation.doubt():
             warnings.warn(doubt, stacklevel=1)
 
 
-FLAGS = flags(sample)
+FLAGS = flags(sample) | flags(Reading)
 
 
 def main(arguments: list[str]) -> None:
-    call(sample, "sample", arguments, lists=("grid", "blur", "downsample"))
+    call(sample, "sample", arguments, lists=("grid", "blur", "downsample", "summary"))

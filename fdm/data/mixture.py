@@ -12,7 +12,8 @@ from fdm.data.batches import Split
 from fdm.diffusion.basis import Basis, centres
 from fdm.diffusion.covariance import Covariance
 from fdm.errors import require
-from fdm.space.layout import Axis, Layout
+from fdm.space.axis import Axis
+from fdm.space.layout import Layout
 
 BASIS = Basis(("sine",))
 SCALE = math.pi**-0.5  # makes coefficients on [0, 1] equal the paper's on [0, pi]

@@ -19,9 +19,10 @@ from fdm.data.base import Examples, FieldData
 from fdm.data.batches import Split
 from fdm.diffusion.basis import Basis
 from fdm.errors import FdmError, first_line, require
+from fdm.io.array import reading
 from fdm.io.files import replacing
-from fdm.io.readers import reading
-from fdm.space.layout import Axis, Layout
+from fdm.space.axis import Axis
+from fdm.space.layout import Layout
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 EXCERPT = Path(__file__).with_name("mnist-5000-idx3-ubyte.gz")

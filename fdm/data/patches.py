@@ -1,17 +1,20 @@
 """Cut examples from large sections or volumes, in regions that do not overlap."""
 
-import glob
+import itertools
 import math
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from fdm.data.sources import Choice, axis_number, example_axis, examples_first
 from fdm.errors import FdmError, require
-from fdm.io.readers import CHUNK, SEGY, Array, Keys, open_arrays
-from fdm.space.layout import Axis
+from fdm.io.align import as_volume, converted, oriented
+from fdm.io.array import CHUNK, Array
+from fdm.io.readers import SEGY, Input
+from fdm.io.unpack import unpacked
+from fdm.space.axis import OFFSET, Axis
 
 HELD_OUT = 0.15  # the share for validation, and again for testing
 MAX_PATCHES = 2**20
@@ -31,6 +34,7 @@ class Section:
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         return self.array[self.leading + index]
 
+    @cached_property
     def live(self) -> np.ndarray:
         """Which traces are alive. A trace runs along the first axis; a dead one is all zero."""
         live = np.zeros(self.shape[1:], bool)
@@ -65,42 +69,60 @@ class Patches:
             self.sections[0].array.axes[-len(self.patch) :], self.patch, strict=True
         ):
             if size < axis.size:
-                known = axis.coordinates
-                offsets = known and [value - known[0] for value in known[:size]]
-                name = axis.name and f"{axis.name}_offset"
-                axis = replace(axis, size=size, basis="cosine", name=name, coordinates=offsets)
+                axis = Axis(
+                    size=size,
+                    name=axis.name and axis.name + OFFSET,
+                    units=axis.units.partition(" since ")[0],
+                    coordinates=axis.coordinates and (axis.known[:size] - axis.known[0]).tolist(),
+                    attrs={k: v for k, v in axis.attrs.items() if k in ("axis", "positive")},
+                )
             axes.append(axis)
         return axes
 
 
-def open_sections(source: Any, keys: Keys, patch: list[int], **labels: Any) -> list[Section]:
-    """The sections in the files that `source` matches. Axes before the patch's count sections."""
+def open_sections(
+    source: Input, patch: list[int], along: Choice = None
+) -> tuple[list[Section], list[str]]:
+    """The sections that patches fit into, and notes on what is left out.
+
+    Axes before the patch's count sections.
+    """
     require(
         1 <= len(patch) <= 3 and min(patch) >= 2,
         f"`patch` is {patch}; give 1 to 3 sizes of at least 2, such as [64,64]",
     )
+    arrays = source.open()
+    if len(patch) == 3 and arrays[0].path.suffix.lower() in SEGY:
+        files = itertools.groupby(arrays, lambda line: line.path)
+        arrays = [as_volume([*lines]) for _, lines in files]
+    for k, array in enumerate(arrays):
+        extra = len(array.shape) - len(patch)
+        require(extra >= 0, f"{array} has shape {array.shape}, too few axes for {patch}")
+        if extra:
+            last = along is not None or (array.axes[0].role and array.axes[-1].role == "T")
+            chosen = example_axis(array) if along is None and last else along or 0
+            array = examples_first(array, axis_number(array, chosen, "example_axis"))
+        arrays[k] = converted(
+            oriented(array, arrays[0].axes[-len(patch) :]) if k else array, arrays[0].units
+        )
     sections = []
-    pattern = isinstance(source, str | Path) and not Path(source).exists()
-    for file in (pattern and sorted(glob.glob(str(source)))) or [source]:
-        arrays = open_arrays(file, keys, **labels)
-        if len(patch) == 3 and arrays[0].path.suffix.lower() in SEGY:
-            require(
-                len({array.shape for array in arrays}) == 1,
-                f"the lines of {file} differ in length, so they form no volume; cut 2-D patches",
-            )
-            arrays = [Array(np.stack([array.values for array in arrays], 1), Path(file))]
-        for array in arrays:
-            extra = len(array.shape) - len(patch)
-            require(extra >= 0, f"{array} has shape {array.shape}, too few axes for {patch}")
-            require(array.scan.low < array.scan.high or len(arrays) > 1, f"{array} is constant")
-            sections += [Section(array, index) for index in np.ndindex(array.shape[:extra])]
+    for array in unpacked(arrays):
+        require(array.scan.low < array.scan.high or len(arrays) > 1, f"{array} is constant")
+        sections += [Section(array, index) for index in np.ndindex(array.shape[: -len(patch)])]
     fitting = [one for one in sections if np.all(np.greater_equal(one.shape, patch))]
     require(
         fitting,
         f"the patch {patch} does not fit into {sections[0].array}, whose sections have shape "
         f"{sections[0].shape}; lower `patch`",
     )
-    return fitting
+    notes = []
+    if small := len(sections) - len(fitting):
+        notes.append(
+            f"{small:,} of {len(sections):,} sections are smaller than the patch, and left out"
+        )
+    if dead := sum(int((~one.live).sum()) for one in fitting):
+        notes.append(f"{dead:,} traces are dead or all zero; patches that hold one are left out")
+    return fitting, notes
 
 
 def split_patches(sections: list[Section], patch: list[int]) -> list[Patches]:
@@ -110,7 +132,7 @@ def split_patches(sections: list[Section], patch: list[int]) -> list[Patches]:
     Sections too small for that are shared out whole.
     """
     shapes = np.array([section.shape for section in sections])
-    live = [section.live() for section in sections]
+    live = [section.live for section in sections]
     extent = shapes.max(0)
     if len(patch) > 1:  # dead traces at the end must not use up the test region
         extent[-1] = max(np.nonzero(alive)[-1].max(initial=0) + 1 for alive in live)

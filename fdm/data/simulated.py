@@ -17,8 +17,8 @@ from fdm.data.base import Examples, FieldData
 from fdm.data.batches import Split
 from fdm.errors import require
 from fdm.io import simulations
+from fdm.io.array import reading
 from fdm.io.files import writing
-from fdm.io.readers import reading
 from fdm.model.instrument import Instrument
 from fdm.model.observation import Errors
 from fdm.posterior.forward import Forward, bind

@@ -16,6 +16,8 @@ from fdm.errors import require
 
 KINDS = ("cosine", "sine", "fourier")
 
+Ends = tuple[float, float]
+
 
 def wavenumbers(kind: str, modes: int) -> Tensor:
     """Half-periods of each function on [0, 1]. Fourier is ordered 1, sin, cos, sin, cos, ..."""
@@ -39,10 +41,19 @@ def centres(size: int) -> Tensor:
 
 @lru_cache(maxsize=64)
 def _matrix(
-    kind: str, modes: int, size: int, analysis: bool, dtype: torch.dtype, device: torch.device
+    kind: str,
+    modes: int,
+    size: int,
+    ends: Ends | None,
+    analysis: bool,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> Tensor:
     with torch.inference_mode(False):
-        values = functions(kind, modes, centres(size))
+        points = centres(size)
+        if ends not in (None, (float(points[0]), float(points[-1]))):
+            points = torch.linspace(*ends, size, dtype=torch.float64)  # type: ignore[misc]
+        values = functions(kind, modes, points)
         if analysis:
             # The highest sine that a grid resolves has discrete norm 2, not 1. Modes past it alias.
             values = (values / values.square().sum(0)).T
@@ -81,12 +92,20 @@ class Basis:
     def analyze(self, fields: Tensor, modes: Sequence[int] | None = None) -> Tensor:
         """(..., *grid) to (..., *modes). By default as many modes as cells, which loses nothing."""
         grid = fields.shape[-len(self.kinds) :]
-        return self._transform(fields, modes or grid, grid, analysis=True)
+        return self._transform(fields, modes or grid, grid, None, analysis=True)
 
-    def synthesize(self, coefficients: Tensor, grid: Sequence[int] | None = None) -> Tensor:
-        """(..., *modes) to the series' values on (..., *grid)."""
+    def synthesize(
+        self,
+        coefficients: Tensor,
+        grid: Sequence[int] | None = None,
+        ends: Sequence[Ends] | None = None,
+    ) -> Tensor:
+        """(..., *modes) to the series' values on (..., *grid).
+
+        `ends` are each axis's first and last point, if those are not the centres of its cells.
+        """
         modes = coefficients.shape[-len(self.kinds) :]
-        return self._transform(coefficients, modes, grid or modes, analysis=False)
+        return self._transform(coefficients, modes, grid or modes, ends, analysis=False)
 
     def evaluate(self, coefficients: Tensor, points: Tensor) -> Tensor:
         """(..., *modes) to the series' values at `points` (point, axis): (..., point)."""
@@ -106,7 +125,12 @@ class Basis:
         return torch.stack(torch.meshgrid(*axes, indexing="ij")).norm(dim=0)
 
     def _transform(
-        self, x: Tensor, modes: Sequence[int], grid: Sequence[int], analysis: bool
+        self,
+        x: Tensor,
+        modes: Sequence[int],
+        grid: Sequence[int],
+        ends: Sequence[Ends | None] | None,
+        analysis: bool,
     ) -> Tensor:
-        axes = zip(self.kinds, modes, grid, strict=True)
+        axes = zip(self.kinds, modes, grid, ends or [None] * len(grid), strict=True)
         return along_axes(x, [_matrix(*axis, analysis, x.dtype, x.device) for axis in axes])

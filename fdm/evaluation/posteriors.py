@@ -1,6 +1,7 @@
 """Posteriors of held-out fields, from their conditions or from simulated measurements."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from tqdm.auto import tqdm
 from fdm.errors import require
 from fdm.evaluation.ensembles import Calibration
 from fdm.io.simulations import results
+from fdm.model.measured import Placing
 from fdm.model.model import Model
-from fdm.model.observation import Errors, numbers, several
+from fdm.model.observation import Correlated, Errors, several
 from fdm.posterior.forward import bind
 from fdm.posterior.operators import Points
 from fdm.space.layout import Stack, spread_out, squeezed
@@ -26,14 +28,19 @@ class Measuring:
     def __init__(
         self, model: Model, like: np.ndarray, operator: Any, noise: Any, mask: Any
     ) -> None:
-        self.operator, self.noise, self.parts = operator, noise, []
+        self.operator, self.noises, self.parts = operator, [], []
         field = torch.tensor(like).double()
         for one in several(operator, noise=noise, mask=mask):
             forward = bind(one["operator"], model.layout, field)
-            shape, seen = (
-                forward(field[None]).shape[1:],
-                np.nan_to_num(numbers(1 if one["mask"] is None else one["mask"])) != 0,
-            )
+            placing = Placing(model.layout, model.layout.grid, one["operator"])
+            shape, seen = forward(field[None]).shape[1:], np.ones(1, bool)
+            if one["mask"] is not None:
+                marks = [replace(array, units="") for array in placing.open(one["mask"])]
+                seen = np.nan_to_num(placing(marks)[1]) != 0
+            if not (np.isscalar(one["noise"]) or isinstance(one["noise"], Correlated | None)):
+                given = placing.open(one["noise"])
+                one["noise"] = placing.deviations(given) if given[0].shape != (1,) else given[0][0]
+            self.noises.append(one["noise"])
             require(
                 seen.size == 1 or squeezed(seen.shape) == squeezed(shape),
                 f"the mask has shape {seen.shape} and the measured values have {tuple(shape)}",
@@ -51,8 +58,8 @@ class Measuring:
         return torch.cat([errors.whiten(torch.tensor(one)[None]) for (_, errors), one in pairs], 1)
 
     def arguments(self, values: list[np.ndarray]) -> dict[str, Any]:
-        observed = values if isinstance(self.operator, list | tuple) else values[0]
-        return {"observed": observed, "noise": self.noise, "operator": self.operator}
+        kinds = slice(None) if isinstance(self.operator, list | tuple) else 0
+        return {"observed": values[kinds], "noise": self.noises[kinds], "operator": self.operator}
 
 
 def gaussian_baseline(

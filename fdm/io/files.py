@@ -2,6 +2,7 @@
 
 import glob
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -56,27 +57,39 @@ def _not_ours(path: Path) -> str:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, folder: bool = False) -> Iterator[Path]:
     """Yield a temporary path that becomes `path` only once it is whole and on the disk."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     with writing(path):
-        require(not path.is_dir(), f"{path} is a folder")
+        require(folder or not path.is_dir(), f"{path} is a folder")
         entry, listed = _entry(path)
         require(listed or not (entry and path.exists()), _not_ours(path))
         path.parent.mkdir(parents=True, exist_ok=True)
         for left in path.parent.glob(f".{glob.escape(path.name)}.????????.tmp"):
-            left.unlink(missing_ok=True)  # by a writer that was killed
-        temporary.touch()
+            _remove(left)  # by a writer that was killed
+        temporary.mkdir() if folder else temporary.touch()
         try:
             yield temporary
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
+            for part in filter(Path.is_file, temporary.rglob("*") if folder else [temporary]):
+                with part.open("rb+") as file:
+                    os.fsync(file.fileno())
             if entry and not listed:
                 with entry[0].open("a", encoding="utf-8") as file:
                     file.write(entry[1] + "\n")
-            temporary.replace(path)
+            if folder and path.exists():  # a folder cannot be renamed over another
+                path.replace(old := temporary.with_name(f".{path.name}.replaced.tmp"))
+                temporary.replace(path)
+                temporary = old
+            else:
+                temporary.replace(path)
         finally:
-            temporary.unlink(missing_ok=True)
+            _remove(temporary)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -86,9 +99,25 @@ def write_text(path: Path, text: str) -> None:
 
 def require_no_input(out: Path, inputs: Iterable[object]) -> None:
     """`inputs` may hold paths, wildcard patterns and anything else, which is passed over."""
-    for source in inputs if out.exists() else ():
+    for source in inputs:
         if isinstance(source, str | Path):
             found = [Path(name) for name in (source, *glob.glob(str(source)))]
+            stores = [
+                one.resolve()
+                for one in found
+                if (one / ".zgroup").exists() or (one / "zarr.json").exists()
+            ]
+            require(
+                not any(map(out.resolve().is_relative_to, stores))
+                and not (
+                    glob.has_magic(str(source))
+                    and not found[0].exists()
+                    and out.absolute().match(str(source))
+                ),
+                f"writing {out} would change the input {source}",
+            )
+            if not out.exists():
+                continue
             same = any(one.exists() and one.samefile(out) for one in found)
             # The project may have been moved or copied since the path was stored.
             namesake = found[0].name == out.name and (

@@ -1,330 +1,190 @@
-"""Open the arrays of a user's file. Each format is read by its usual library."""
+"""Open the arrays that a user names: in a file, in many files, or in memory."""
 
 import fnmatch
-import math
+import glob
 import os
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
-import h5py
 import numpy as np
+import pandas as pd
 import torch
 
 from fdm.errors import FdmError, first_line, require
+from fdm.io import containers
+from fdm.io.array import IN_MEMORY, Array, reading
+from fdm.io.curves import curves
+from fdm.io.meaning import Stored, data_names, labelled
+from fdm.io.segy import read_lines
 from fdm.io.table import read_table
-from fdm.resources import require_memory
-from fdm.space.layout import Axis, Layout
 
-HDF5 = (".h5", ".hdf5", ".hdf")
-NETCDF = (".nc", ".nc4", ".cdf")
+HDF5 = (".h5", ".hdf5", ".hdf", ".he5")
+NETCDF = (".nc", ".nc4", ".cdf", ".netcdf")
 SEGY = (".sgy", ".segy")
-TABLE = (".csv", ".tsv")
-EAGER_BYTES = 2**24  # smaller arrays are held in memory
-CHUNK = 2**21  # values read at a time
-
-IN_MEMORY = Path("the array")  # stands for the file in messages
+TABLE = (".csv", ".tsv", ".txt")
+CONTAINERS = {
+    ".npy": containers.npy,
+    ".npz": containers.npz,
+    ".mat": containers.matlab,
+    **dict.fromkeys(HDF5, containers.hdf5),
+    **dict.fromkeys(NETCDF, containers.netcdf),
+}
 
 Keys = str | list[str] | None
+Columns = str | list[str | int] | None
 
 
-class Scan(NamedTuple):
-    low: float
-    high: float
-    checksum: int
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """Answers to what a file leaves open.
 
-
-@dataclass
-class Array:
-    """An array in memory or on disk, with whatever labels its file had."""
-
-    values: Any
-    path: Path
-    name: str = ""
-    units: str = ""
-    axes: list[Axis] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        require(
-            self.values.dtype.kind in "biuf",
-            f"{self} holds {self.values.dtype} values; save real numbers",
-        )
-        require(self.shape and math.prod(self.shape), f"{self} is empty: shape {self.shape}")
-        self.axes = self.axes or [Axis(size=size) for size in self.shape]
-        if math.prod(self.shape) * self.values.dtype.itemsize <= EAGER_BYTES:
-            with reading(self.path):
-                self.values = self.values[...]
-
-    def __str__(self) -> str:
-        return f"{self.path}" + (f" ({self.name})" if self.name else "")
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        with reading(self.path):
-            return np.array(self.values[index], dtype=np.float64, order="C")
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.values.shape)
-
-    def rows(self, indices: np.ndarray) -> np.ndarray:
-        if isinstance(self.values, _LazyHdf5):  # h5py wants sorted indices without repeats
-            return np.stack([self[int(index)] for index in indices])
-        return self[indices]
-
-    @cached_property
-    def scan(self) -> Scan:
-        """Read every value once, and refuse any that is not finite."""
-        step = max(1, CHUNK // math.prod(self.shape[1:]))
-        count, first, low, high, checksum = 0, None, math.inf, -math.inf, 0
-        for start in range(0, self.shape[0], step):
-            values = self[start : start + step]
-            bad = ~np.isfinite(values)
-            if first is None and bad.any():
-                row, *rest = np.unravel_index(bad.argmax(), bad.shape)
-                first = [start + int(row), *map(int, rest)]
-            count += int(bad.sum())
-            low, high = min(low, values.min()), max(high, values.max())
-            checksum = zlib.crc32(values.data, checksum)
-        require(
-            count == 0,
-            f"{self} has {count:,} missing or non-finite value{'s' * (count > 1)}, the first at "
-            f"index {first}; fill them in or leave those examples out",
-        )
-        return Scan(float(low), float(high), checksum)
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn the many ways in which libraries reject a file into one line that names it."""
-    try:
-        yield
-    except FdmError:
-        raise
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        reason = first_line(error)
-        if "pickle" in reason or "Python objects" in reason:
-            reason = "it holds pickled objects or is not an array file; save plain numbers"
-        else:
-            reason = f"is it truncated or of another format? ({reason})"
-        raise FdmError(f"cannot read {path}: {reason}") from error
-
-
-def open_arrays(
-    source: Any,
-    keys: Keys = None,
-    *,
-    header: bool | None = None,
-    index_column: bool | None = None,
-    gaps: bool = False,
-    preferred: Sequence[str] = (),
-    option: str = "key",
-) -> list[Array]:
-    """The arrays that `keys` names (with wildcards), or else the `preferred` ones, or the only one.
-
-    A SEG-Y file gives one array for each of its lines. `option` is the name that messages
-    give to `keys`. An array, a tensor, a DataArray or a Dataset is read like a file of it.
+    Args:
+        header: Whether the first row of a CSV file is labels.
+        index_column: Whether its first column is.
+        columns: Its columns of values: names, wildcards, numbers from 1, or a range FIRST:LAST.
+        decimal: Its decimal mark.
+        line_bytes: The header bytes of a SEG-Y file's inline and crossline, or [] for one line.
+        sparse: The absent chunks of a Zarr store are zeros.
+        as_is: Match cells by position, whatever the axes and the units say.
     """
-    path = Path(source) if isinstance(source, str | os.PathLike) else IN_MEMORY
 
-    def choose(names: list[str]) -> list[str]:
-        known = keys is None and preferred and set(preferred) <= set(names)
-        return list(preferred) if known else _choose(path, names, keys, option)
-
-    if path is IN_MEMORY:
-        if hasattr(source, "data_vars"):
-            return _dataset(source, path, choose)
-        return [_in_memory(source)]
-    require(path.is_file(), f"there is no file {path}")
-    require(path.stat().st_size, f"{path} is empty")
-    suffix = path.suffix.lower()
-    with reading(path):
-        if suffix == ".npz":
-            return _npz(path, choose)
-        if suffix in HDF5:
-            return _hdf5(path, choose)
-        if suffix in NETCDF:
-            return _netcdf(path, choose)
-        require(keys is None, f"{path} has no named arrays; leave out `{option}`")
-        if suffix == ".npy":
-            return [Array(_LazyNpy(path), path)]
-        if suffix in SEGY:
-            return _segy(path)
-        if suffix in TABLE:
-            values, axis = read_table(path, header, index_column, gaps)
-            return [Array(values, path, axes=[Axis(size=len(values)), axis])]
-    known = ", ".join((".npy", ".npz", *HDF5, *NETCDF, *TABLE, *SEGY))
-    raise FdmError(f"cannot tell the format of {path}; its name must end in one of {known}")
+    header: bool | None = None
+    index_column: bool | None = None
+    columns: Columns = None
+    decimal: Literal[".", ","] | None = None
+    line_bytes: list[int] | None = None
+    sparse: bool = False
+    as_is: bool = False
 
 
-def _choose(path: Path, names: list[str], keys: Keys, option: str) -> list[str]:
-    require(names, f"{path} holds no arrays")
-    listing = f"choose with `{option}` from: {', '.join(names)}"
-    if keys is None:
-        require(len(names) == 1, f"{path} holds several arrays; {listing}")
-        return names
-    chosen = []
-    for key in [keys] if isinstance(keys, str) else keys:
-        key = key.lstrip("/")
-        found = [key] if key in names else fnmatch.filter(names, key)
-        require(found, f"{path} has no array {key!r}; {listing}")
-        chosen += found
-    return list(dict.fromkeys(chosen))
+@dataclass(frozen=True)
+class Input:
+    """A file or an object, and how to read it. `option` is the name that messages give to `key`.
 
+    `units` replace those that it declares.
+    """
 
-class _LazyNpy:
-    """Maps the file anew for each read, so that pages once read do not stay in the process."""
+    source: Any
+    key: Keys = None
+    how: Reading = Reading()
+    option: str = "key"
+    units: str | None = None
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        mapped = np.lib.format.open_memmap(path, mode="r")
-        self.shape, self.dtype = mapped.shape, mapped.dtype
+    @classmethod
+    def of(cls, source: Any) -> "Input":
+        return source if isinstance(source, Input) else cls(source)
 
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return np.array(np.lib.format.open_memmap(self.path, mode="r")[index])
+    def open(self, preferred: Sequence[str] = (), gaps: bool = False) -> list[Array]:
+        """The arrays that `key` names (with wildcards), or else the `preferred`, or the only one.
 
-
-class _LazyHdf5:
-    """Opens the file once in each process: HDF5 handles survive neither a fork nor pickling."""
-
-    def __init__(self, path: Path, dataset: h5py.Dataset) -> None:
-        self.path, self.name = path, dataset.name
-        self.shape, self.dtype = dataset.shape, dataset.dtype
-        self.opened: dict[int, h5py.Dataset] = {}
-
-    def __getstate__(self) -> dict:
-        return {**self.__dict__, "opened": {}}
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        if os.getpid() not in self.opened:
-            self.opened[os.getpid()] = h5py.File(self.path, "r")[self.name]
-        return self.opened[os.getpid()][index]
-
-
-def _npz(path: Path, choose: Callable) -> list[Array]:
-    with zipfile.ZipFile(path) as archive:
-        sizes = {item.filename.removesuffix(".npy"): item.file_size for item in archive.infolist()}
-    names = choose(list(sizes))
-    require_memory(sum(sizes[name] for name in names), str(path), "save it as .npy or HDF5")
-    with np.load(path) as file:
-        return [Array(np.asarray(file[name]), path, name) for name in names]
-
-
-def _hdf5(path: Path, choose: Callable) -> list[Array]:
-    with h5py.File(path, "r") as file:
-        everything: list[str] = []
-        file.visit(everything.append)
-        datasets = {name: file[name] for name in everything}
-        names = [
-            name
-            for name, item in datasets.items()
-            if isinstance(item, h5py.Dataset) and item.shape and not item.is_scale
-        ]
+        A wildcard in the path gives those of each file in turn, and a SEG-Y file its lines. With
+        `gaps`, a table's blank cells and dead traces are missing values.
+        """
+        files = {path: self._variables(path) for path in self.paths()}
+        held = [data_names(one) for one in files.values() if isinstance(one, dict)]
+        names = self._choose(
+            [*dict.fromkeys(name for one in held for name in one)], preferred, gaps
+        )
         arrays = []
-        for name in choose(names):
-            units = datasets[name].attrs.get("units", "")
-            units = units.decode() if isinstance(units, bytes) else str(units)
-            arrays.append(Array(_LazyHdf5(path, datasets[name]), path, name, units))
-        return arrays
+        for path, variables in files.items():
+            with reading(path):
+                if variables is None:
+                    arrays += self._unnamed(path, gaps)
+                    continue
+                found = [labelled(variables, name, path) for name in names if name in variables]
+            require(found, f"{path} holds none of {', '.join(names) or 'the arrays'}")
+            arrays += found
+        return [replace(one, as_is=self.how.as_is, units=self.units or one.units) for one in arrays]
+
+    def values(self, gaps: bool = False) -> np.ndarray:
+        """As they are stored. Several arrays are stacked."""
+        if np.isscalar(self.source) and not isinstance(self.source, str):
+            return np.array(self.source, float)
+        arrays = self.open(gaps=gaps)
+        shapes = {array.shape for array in arrays}
+        require(
+            len(shapes) == 1, f"the arrays of {arrays[0].path} differ in shape: {sorted(shapes)}"
+        )
+        return np.stack([array[...] for array in arrays]) if len(arrays) > 1 else arrays[0][...]
+
+    def paths(self) -> list[Path]:
+        """u_9.nc comes before u_10.nc."""
+        if not isinstance(self.source, str | os.PathLike):
+            return [IN_MEMORY]
+        path = Path(self.source).expanduser()
+        found = [str(path)] if path.exists() else glob.glob(str(path))
+        require(found, f"there is no file {path}")
+        found.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+        return [*map(Path, found)]
+
+    def _variables(self, path: Path) -> containers.Variables | None:
+        """None for a table or SEG-Y, which have no named arrays."""
+        if path is IN_MEMORY:
+            if isinstance(self.source, pd.DataFrame):
+                return None
+            if hasattr(self.source, "coords"):
+                return containers.of_xarray(self.source)
+            return {"": Stored(_plain(self.source))}
+        suffix = path.suffix.lower()
+        require(path.is_dir() or path.stat().st_size, f"{path} is empty")
+        with reading(path):
+            if path.is_dir():
+                require(
+                    any((path / name).exists() for name in (".zgroup", ".zarray", "zarr.json")),
+                    f"{path} is a folder and no Zarr store; name its files, as in {path}/*.nc",
+                )
+                return containers.zarr(path, self.how.sparse)
+            if suffix in CONTAINERS:
+                return CONTAINERS[suffix](path)
+        require(
+            suffix in TABLE + SEGY,
+            f"cannot tell the format of {path}; its name must end in one of "
+            + ", ".join((*CONTAINERS, ".zarr", *TABLE, *SEGY)),
+        )
+        return None
+
+    def _unnamed(self, path: Path, gaps: bool) -> list[Array]:
+        how = self.how
+        require(self.key is None, f"{path} has no named arrays; leave out `{self.option}`")
+        if path.suffix.lower() in SEGY:
+            return read_lines(path, how.line_bytes, gaps)
+        table = read_table(
+            self.source if path is IN_MEMORY else path, how.header, how.decimal, gaps
+        )
+        return [curves(table, how.index_column, how.columns, gaps)]
+
+    def _choose(self, names: list[str], preferred: Sequence[str], partly: bool) -> list[str]:
+        where = self.source if isinstance(self.source, str | os.PathLike) else IN_MEMORY
+        if not any(names):
+            require(self.key is None, f"{where} has no named arrays; leave out `{self.option}`")
+            return [""]
+        listing = f"choose with `{self.option}` from: {', '.join(names)}"
+        if self.key is None:
+            known = [name for name in preferred if name in names]
+            if known and (partly or len(known) == len(preferred)):
+                return known
+            require(len(names) == 1, f"{where} holds several arrays; {listing}")
+            return names
+        chosen = []
+        for key in [self.key] if isinstance(self.key, str) else self.key:
+            key = key.lstrip("/")
+            found = [key] if key in names else fnmatch.filter(names, key)
+            require(found, f"{where} has no array {key!r}; {listing}")
+            chosen += found
+        return list(dict.fromkeys(chosen))
 
 
-def _netcdf(path: Path, choose: Callable) -> list[Array]:
-    import xarray
-
-    with path.open("rb") as file:
-        classic = file.read(4) in (b"CDF\x01", b"CDF\x02")
-    # netCDF4 reads the missing end of a truncated classic file as zeros; scipy refuses it.
-    with xarray.open_dataset(
-        path, engine="scipy" if classic else "netcdf4", decode_times=False, decode_coords="all"
-    ) as dataset:
-        return _dataset(dataset, path, choose)
-
-
-def _dataset(dataset: Any, path: Path, choose: Callable) -> list[Array]:
-    names = [str(name) for name, item in dataset.data_vars.items() if item.ndim]
-    return [_labelled(dataset[name], path) for name in choose(names)]
-
-
-def _labelled(item: Any, path: Path) -> Array:
-    require_memory(item.nbytes, f"{path} ({item.name})", "save it as .npy or HDF5")
-    axes = [_netcdf_axis(item[dimension], dimension in item.coords) for dimension in item.dims]
-    return Array(item.values, path, str(item.name or ""), str(item.attrs.get("units", "")), axes)
-
-
-def _in_memory(values: Any) -> Array:
-    if hasattr(values, "coords"):
-        return _labelled(values, IN_MEMORY)
+def _plain(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    if np.ma.isMaskedArray(values):
-        values = np.where(values.mask, np.float32("nan"), values.data)
     try:
-        return Array(np.atleast_1d(np.asarray(values)), IN_MEMORY)
-    except FdmError:
-        raise
+        listed = isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values))
+        values = np.ma.array(values) if listed else values
+        if np.ma.isMaskedArray(values):
+            values = np.where(values.mask, np.float32("nan"), values.data)
+        return np.atleast_1d(np.asarray(values))
     except ValueError as error:
         raise FdmError(f"the examples form no array: {first_line(error)}") from error
-
-
-def _netcdf_axis(coordinate: Any, labelled: bool) -> Axis:
-    name, units, size = (
-        str(coordinate.name),
-        str(coordinate.attrs.get("units", "")),
-        coordinate.size,
-    )
-    if not labelled or coordinate.dtype.kind not in "iuf":
-        return Axis(size=size, name=name)
-    values = coordinate.values.astype(float)
-    longitude = name.lower() in ("lon", "longitude") or "east" in units.lower()
-    whole_circle = size > 1 and np.allclose(abs(np.diff(values)) * size, 360, rtol=1e-3)
-    basis = "fourier" if longitude and whole_circle else "cosine"
-    return Axis(size=size, basis=basis, name=name, units=units, coordinates=values.tolist())
-
-
-def _segy(path: Path) -> list[Array]:
-    import segyio
-
-    require_memory(4 * path.stat().st_size, str(path), "save the lines as .npy or HDF5")
-    with path.open("rb") as raw:
-        code = raw.read(3226)[3224:]
-    # The sample format is a small number, so its first byte is zero in a big-endian file.
-    endian = "big" if code[:1] == b"\0" else "little"
-    require(
-        int.from_bytes(code, endian) in (1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 16),  # type: ignore[arg-type]
-        f"cannot read {path}: it is truncated, or its SEG-Y sample format is not supported",
-    )
-    try:
-        file = segyio.open(path, ignore_geometry=True, endian=endian)
-    except IndexError as error:
-        raise FdmError(f"{path} holds no traces") from error
-    with file:
-        traces = file.trace.raw[:]
-        step = segyio.tools.dt(file) / 1000
-        fields = (segyio.TraceField.INLINE_3D, segyio.TraceField.CROSSLINE_3D)
-        changes = [np.flatnonzero(np.diff(file.attributes(key)[:])) + 1 for key in fields]
-    # A line ends where the slower of the two numbers changes, unless it changes all the time.
-    ends = min(changes, key=len)
-    lines = np.split(traces, ends if len(ends) < len(traces) / 3 else [])
-    times = (step * np.arange(traces.shape[1])).tolist()
-    time = Axis(size=len(times), name="time", units="ms", coordinates=times)
-    return [Array(line.T, path, axes=[time, Axis(size=len(line), name="trace")]) for line in lines]
-
-
-def read_values(
-    source: Any, key: Keys = None, like: Layout | None = None, **options: Any
-) -> Array | np.ndarray:
-    """One array stays lazy. Several are stacked. `like` gives the default keys and the axes."""
-    names = [name for name, _ in like.variables] if like else []
-    arrays = open_arrays(source, key, preferred=names, **options)
-    if like:
-        like.check_axes(arrays[0].axes, arrays[0].path)
-    if len(arrays) == 1:
-        return arrays[0]
-    shapes = {array.shape for array in arrays}
-    require(len(shapes) == 1, f"the arrays of {arrays[0].path} differ in shape: {sorted(shapes)}")
-    values = np.stack([array[...] for array in arrays])
-    return values.swapaxes(0, 1) if like and values.ndim > len(like.shape()) else values

@@ -1,128 +1,207 @@
-"""Read a CSV file with one curve in each row."""
+"""A CSV file as a spreadsheet saves it, parsed by pandas. What is ambiguous is refused."""
 
 import csv
+import io
+import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from charset_normalizer import from_bytes
 
 from fdm.errors import FdmError, require
-from fdm.space.layout import Axis
+from fdm.io.array import IN_MEMORY
 
-SEPARATORS = ";\t, "  # in order of preference: beside a semicolon, a comma is a decimal mark
-MISSING = ["", "na", "n/a", "nan", "null", "#n/a"]
+SEPARATORS = ";\t,| "  # in order of preference: beside a semicolon, a comma is a decimal mark
+ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+SAMPLE = 2000  # lines that show the separator, the titles and the decimal mark
+GAPS = r"|[-–—]+|na|n/a|nan|null|none|#n/a|#nv"  # noqa: RUF001
+GROUPING = r"[\s'’]"  # noqa: RUF001
+
+
+@dataclass
+class Table:
+    """`cells` has the header's names, and the lines' numbers as its index."""
+
+    path: Path
+    cells: pd.DataFrame
+    named: bool
+    decimal: str = "."
+
+    def parsed(self) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers, and where there is a word instead."""
+        values, words = np.empty(self.cells.shape), np.zeros(self.cells.shape, bool)
+        plain = np.array([kind.kind in "biuf" for kind in self.cells.dtypes])
+        values[:, plain] = self.cells.loc[:, plain].to_numpy(float, na_value=np.nan)
+        if not plain.all():
+            found = numbers(self.cells.loc[:, ~plain].to_numpy(object), self.decimal)
+            values[:, ~plain], words[:, ~plain] = found
+        return values, words
+
+    def require_numbers(self, words: np.ndarray, columns: list[int]) -> None:
+        for row, k in np.argwhere(words[:, columns])[:1]:
+            raise FdmError(
+                f"line {self.cells.index[row]} of {self.path} has "
+                f"{self.cells.iat[row, columns[k]]!r} in column {columns[k] + 1}, which is not a "
+                f"number with the decimal mark {self.decimal!r}"
+            )
+
+
+def numbers(cells: np.ndarray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
+    """Cells as they are shown: 1,234.5 or (12) or 5% or $3. And which of them are words."""
+    codes, distinct = pd.factorize(cells.ravel())
+    text = pd.Series([*map(str, distinct), ""], dtype=object).str.strip()
+    bare = text.str.replace(r"^\((.*)\)$", r"-\1", regex=True).str.replace("\u2212", "-")
+    bare = bare.str.replace(r"\s*[$€£¥%]\s*", "", regex=True)
+    mark = rf"(?:{GROUPING}|[{',' if decimal == '.' else '.'}])"
+    grouped = bare.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}({mark}\d{{3}})+([{decimal}]\d*)?")
+    bare = bare.mask(grouped, bare[grouped].str.replace(mark, "", regex=True))
+    if decimal == ",":
+        bare = bare.str.translate(str.maketrans(",.", ".?"))
+    values = pd.to_numeric(bare, errors="coerce").to_numpy(float)
+    values = values / np.where(text.str.endswith("%"), 100, 1)
+    words = np.isnan(values) & ~text.str.fullmatch(GAPS, case=False).to_numpy(bool)
+    return values[codes].reshape(cells.shape), words[codes].reshape(cells.shape)
 
 
 def read_table(
-    path: Path, header: bool | None, index_column: bool | None, gaps: bool
-) -> tuple[np.ndarray, Axis]:
-    """The values, and the axis that a numeric header labels. None leaves a choice to the file.
-
-    With `gaps`, rows and last columns of empty cells are missing values and not padding.
-    """
-    # Labels are not kept, so a letter in another encoding does no harm.
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    require("\0" not in text, f"{path} is not UTF-8 text; save it as CSV in UTF-8")
-    numbers, rows = _rows(path, text, gaps)
-    cells = pd.Series([cell for row in rows for cell in row]).str.strip()
-    shape = len(rows), len(rows[0])
-    values = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").to_numpy(float)
-    words = (np.isnan(values) & ~cells.str.lower().isin(MISSING).to_numpy()).reshape(shape)
-    values, blank_corner = values.reshape(shape), cells[0] == ""
-    # "1,234" in a file that also has decimal points is a thousands mark, not a decimal comma.
-    marks = [cells[np.isfinite(values).ravel()].str.contains(m, regex=False).any() for m in ",."]
-    require(not all(marks), f"{path} has both commas and points in its numbers; use one mark")
-
-    def ask(what: str, name: str) -> FdmError:
-        return FdmError(
-            f"the first {what} of {path} could be labels or data; set `{name}` to true if "
-            "it is labels, or to false"
+    source: Path | pd.DataFrame, header: bool | None, decimal: str | None, gaps: bool = False
+) -> Table:
+    """None leaves a choice to the file. With `gaps`, empty cells at the edges are not padding."""
+    if isinstance(source, pd.DataFrame):
+        cells = source.reset_index() if any(source.index.names) else source
+        named = not isinstance(source.columns, pd.RangeIndex)
+        cells = cells.set_axis([*map(str, cells.columns)], axis=1).set_axis(
+            range(1, len(cells) + 1)
         )
-
-    if header is None:
-        header = bool(words[0, 1:].mean() > 0.5 if shape[1] > 1 else words[0, 0])
-        header |= shape[0] > 1 and bool(words[0, 0]) and not words[1:, 0].any()
-        header |= shape[0] > 1 and blank_corner and _counts(values[0, 1:], values[1:, 1:], True)
-        if not header and _counts(values[0, 1:], values[1:, 1:]):
-            raise ask("row", "header")
-    body = slice(int(header), None)
-    require(len(values[body]), f"{path} has a header and no values")
-    if index_column is None:
-        index_column = shape[1] > 1 and (words[body, 0].mean() > 0.5 or (header and blank_corner))
-        if not index_column and _counts(values[body, 0], values[body, 1:].T):
-            raise ask("column", "index_column")
-    columns = slice(int(index_column), None)
-    for row, column in np.add(np.argwhere(words[body, columns])[:1], [header, index_column]):
-        raise FdmError(
-            f"line {numbers[row]} of {path} has {rows[row][column]!r} in column {column + 1}, "
-            "which is not a number"
-        )
-    kept = values[body, columns]
-    for name, lines, summaries in ("row", kept, (np.sum, np.mean)), ("column", kept.T, (np.sum,)):
-        for summary in summaries if min(kept.shape) > 3 and np.ptp(lines[-1]) > 0 else ():
-            require(
-                not np.all(abs(summary(lines[:-1], 0) - lines[-1]) < 0.01 * lines[:-1].std(0)),
-                f"the last {name} of {path} is the {summary.__name__} of the others; remove it",
-            )
-    labels = values[0, columns]
-    coordinates = labels.tolist() if header and _monotone(labels) else None
-    return kept, Axis(size=len(labels), coordinates=coordinates)
-
-
-def _rows(path: Path, text: str, gaps: bool) -> tuple[list[int], list[list[str]]]:
-    """Line numbers and cells of the table, without titles, comments and blank lines."""
+        return Table(IN_MEMORY, cells, named)
+    text = str(from_bytes(source.read_bytes(), cp_isolation=ENCODINGS, threshold=1).best() or "")
+    # A line break within quotes is part of a cell, and so of its line.
+    text = re.sub(r'(?<![^,;\t|\n])"[^"]*"', lambda cell: " ".join(cell[0].splitlines()), text)
+    padding = " " if gaps else SEPARATORS + '"'
     lines = {
         number: line.strip(" ")
-        for number, line in enumerate(text.split("\n"), start=1)
-        if line.strip(" " if gaps else SEPARATORS + '"') and not line.startswith(("# ", "#\t"))
+        for number, line in enumerate(io.StringIO(text, None).read().split("\n"), start=1)
+        if line.strip(padding) and not line.startswith(("# ", "#\t", "sep="))
     }
-    require(lines, f"{path} holds no values")
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(SEPARATORS)
-    try:
-        separator = sniffer.sniff(lines[max(lines)][-4096:].replace('"', ""), SEPARATORS).delimiter
-    except csv.Error:  # a single column
-        separator = ","
-    try:
-        reader = csv.reader(lines.values(), delimiter=separator, skipinitialspace=True)
-        table = [(list(lines)[reader.line_num - 1], row) for row in reader]
-    except csv.Error as error:
-        raise FdmError(f"cannot read {path}: {error}") from error
-    width = int(np.median([len(row) for _, row in table[len(table) // 2 :]]) + 0.5)
-
-    def is_title(row: list[str]) -> bool:
-        numeric = pd.to_numeric(pd.Series(row).str.replace(",", "."), errors="coerce").notna()
-        short = sum(map(bool, row)) < min(max(2, width - 2), width) or len(row) > width
-        return short and bool(row[0]) and not numeric[0] and numeric.sum() <= len(row) / 2
-
-    while len(table) > 1 and is_title(table[0][1]):
-        table.pop(0)
-    if not gaps and width > 1 and all(row[-1] == "" for _, row in table[1:] or table):
-        table = [(number, row[:-1] if row[-1] == "" else row) for number, row in table]
-        width -= 1
-    first = table[0][1]
+    require(lines and "\0" not in text, f"{source} holds no values as text")
+    places, body = list(lines), list(lines.values())
+    separator = _separator(body)
+    rows = [*csv.reader(body[:SAMPLE], delimiter=separator, skipinitialspace=True)]
+    width = int(np.median([len(row) for row in rows[len(rows) // 2 :]]) + 0.5)
+    start = next((k for k, row in enumerate(rows[:-1]) if not _is_title(row, width)), len(rows) - 1)
+    first, rows = rows[start], rows[start:]
     if len(first) == width - 1 and all(cell[:1].isalpha() for cell in first):
         first.insert(0, "")  # R writes no corner cell
-    for number, row in table:
+    decimal = decimal or _decimal(source, rows[1:] or rows, separator)
+    if header is None:
+        header = _has_header(source, [row for row in rows[:50] if len(row) == width], decimal)
+    start += header
+    require(body[start:], f"{source} has a header and no values")
+    places, body = places[start:], body[start:]
+    counts = map(len, csv.reader(body, delimiter=separator, skipinitialspace=True))
+    for place, count in zip(places, counts, strict=False):
         require(
-            len(row) == width,
-            f"line {number} of {path} has {len(row)} values and other lines have {width}; "
+            count == width,
+            f"line {place} of {source} has {count} values and other lines have {width}; "
             "rows must be equally long",
         )
-    return [number for number, _ in table], [row for _, row in table]
+    cells = pd.read_csv(
+        io.StringIO("\n".join(body)),
+        sep=separator,
+        header=None,
+        decimal=decimal,
+        skipinitialspace=True,
+        low_memory=False,
+    )
+    names = [name.strip() for name in [*first, *[""] * width][:width]]
+    cells.columns = names if header else [""] * width
+    cells.index = places[: len(cells)]
+    used = np.flatnonzero(cells.notna().any().to_numpy() | (cells.columns != ""))
+    require(len(used) or gaps, f"{source} holds no values")
+    return Table(source, cells if gaps else cells.iloc[:, used[0] : used[-1] + 1], header, decimal)
 
 
-def _monotone(line: np.ndarray) -> bool:
+def _separator(lines: list[str]) -> str:
+    """The first that splits most of the lines, outside their quotes."""
+    bare = [re.sub(r'"[^"]*"', "", line) for line in lines[:SAMPLE][-50:]]
+    return next(
+        (one for one in SEPARATORS if 2 * sum(one in line for line in bare) > len(bare)), ","
+    )
+
+
+def _is_title(row: list[str], width: int) -> bool:
+    short = sum(map(bool, row)) < min(max(2, width - 2), width) or len(row) > width
+    numeric = [bool(re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", cell.strip())) for cell in row]
+    return short and bool(row[0]) and not numeric[0] and sum(numeric) <= len(row) / 2
+
+
+def _decimal(path: Path, rows: list[list[str]], separator: str) -> str:
+    """1,5 and 0,543 and 1.234,5 show a decimal comma. 2,543 may be a number of thousands."""
+    shapes = {
+        re.sub("[1-9]", "1", cell) for row in rows[: 1 + 20000 // len(rows[0])] for cell in row
+    }
+    shapes = {re.sub(rf"[-+\u2212()$€£¥%]|[eE][-+]?\d+$|{GROUPING}", "", one) for one in shapes}
+    shown, doubtful = set(), set()
+    for mark, other in ".,", ",.":
+        for shape in shapes:
+            if re.fullmatch(rf"1\d{{0,2}}[{mark}]\d{{3}}", shape):
+                doubtful.add(mark)
+            elif re.fullmatch(
+                rf"\d*[{mark}]\d+|1\d{{0,2}}([{other}]\d{{3}})+([{mark}]\d+|[{other}]\d{{3}})",
+                shape,
+            ):
+                shown.add(mark)
+    usual = "," if separator == ";" else "."
+    if len(shown) == 1:
+        return shown.pop()
+    require(not shown, f"{path} has both commas and points as decimal marks; use one mark")
+    bare = any(shape.isdigit() for shape in shapes) and separator == "\t"
+    require(
+        not doubtful or (doubtful == {usual} and not bare),
+        f"the numbers of {path}, such as 2{min(doubtful, default='')}543, could be thousands or "
+        "decimals; set `decimal` to the decimal mark, . or ,",
+    )
+    return usual if doubtful or separator == ";" else "."
+
+
+def _has_header(path: Path, rows: list[list[str]], decimal: str) -> bool:
+    if len(rows) < 2:
+        return False
+    values, words = numbers(np.array(rows, object), decimal)
+    above_numbers = words[0, words[1:].mean(0) < 0.5]
+    if above_numbers.any() and (above_numbers.mean() > 0.5 or above_numbers[0]):
+        return True
+    if (
+        words[0, 0]
+        and re.sub(r"\d", "", rows[0][0]).lower() in ("id", "name", "station", "date", "time")
+        and monotone(values[0, 1:])
+    ):
+        return True
+    if rows[0][0] == "" and monotone(values[0, 1:]):
+        return True
+    if looks_like_labels(values[0, 1:], values[1:, 1:]):
+        raise ask(path, "row", "header")
+    return False
+
+
+def ask(path: Path, what: str, option: str) -> FdmError:
+    return FdmError(
+        f"the first {what} of {path} could be labels or data; set `{option}` to true if it is "
+        "labels, or to false"
+    )
+
+
+def monotone(line: np.ndarray) -> bool:
     return len(line) > 1 and bool(np.all(np.diff(line) > 0) or np.all(np.diff(line) < 0))
 
 
-def _counts(line: np.ndarray, others: np.ndarray, lenient: bool = False) -> bool:
-    """Whether a row of numbers looks like labels beside the `others`."""
-    if lenient:
-        return _monotone(line)
+def looks_like_labels(line: np.ndarray, others: np.ndarray) -> bool:
+    """Evenly spaced, or the only one in order, or the only one of whole numbers."""
     if len(line) < 3 or not others.size or not np.isfinite(line).all():
         return False
-    even = _monotone(line) and np.allclose(np.diff(line), line[1] - line[0], rtol=1e-2)
-    alone = len(line) >= 8 and _monotone(line) and np.mean([*map(_monotone, others)]) < 0.1
+    even = monotone(line) and np.allclose(np.diff(line), line[1] - line[0], rtol=1e-2)
+    alone = len(line) >= 8 and monotone(line) and np.mean([*map(monotone, others)]) < 0.1
     codes = len(set(line)) == len(line) and np.all(line % 1 == 0) and np.mean(others % 1 == 0) < 0.5
     return bool(even or alone or codes)

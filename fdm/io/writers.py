@@ -1,120 +1,127 @@
 """Write an ensemble batch by batch. The file appears only when it is whole."""
 
+import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
 
 from fdm.errors import require
+from fdm.io.array import CHUNK
 from fdm.io.files import replacing
+from fdm.io.output import SOURCE, Output, by_case
 from fdm.io.readers import HDF5, NETCDF
 from fdm.resources import require_disk
-from fdm.space.layout import Axis, Layout
 
-SUFFIXES = (".npy", *HDF5, *NETCDF, ".csv", ".png")
+Batches = Iterable[np.ndarray]
 
 
-def write(
-    path: Path,
-    batches: Iterable[np.ndarray],
-    leading: tuple[int, ...],
-    grid: tuple[int, ...],
-    layout: Layout,
-) -> None:
-    """`batches` are stacks in the file's axis order that together fill the `leading` axes."""
-    suffix, shape = path.suffix.lower(), layout.shape(grid)
-    require(suffix in SUFFIXES, f"the name {path} must end in one of {', '.join(SUFFIXES)}")
+def write(path: Path, batches: Batches, output: Output) -> None:
+    """`batches` are stacks in the file's axis order that together fill the leading axes."""
+    suffix, shape = path.suffix.lower(), output.layout.shape(output.grid)
+    require(suffix in WRITERS, f"the name {path} must end in one of {', '.join(WRITERS)} or .png")
     require(
         suffix != ".csv" or max(shape) == math.prod(shape),
         f"CSV holds one curve in a row, and these samples have shape {shape}; write .npy",
     )
-    with replacing(path) as temporary:
-        require_disk(math.prod((*leading, *shape)) * np.dtype(layout.dtype).itemsize, path)
-        if suffix in NETCDF:
-            _netcdf(temporary, batches, leading, grid, layout)
-        elif suffix in HDF5:
-            _hdf5(temporary, batches, leading, grid, layout)
-        else:
-            with temporary.open("wb") as file:
-                if suffix == ".npy":
-                    kind = {"descr": np.dtype(layout.dtype).str, "fortran_order": False}
-                    np.lib.format.write_array_header_1_0(file, {**kind, "shape": leading + shape})
-                digits = "%.17g" if layout.dtype == "float64" else "%.9g"
-                for batch in batches:
-                    if suffix == ".npy":
-                        file.write(batch.tobytes())
-                    else:
-                        np.savetxt(file, batch.reshape(len(batch), -1), digits, ",")
+    require(
+        suffix != ".zarr" or not path.exists() or _is_our_store(path),
+        f"fdm did not write all of {path} and will not replace it; move it, or write elsewhere",
+    )
+    with replacing(path, folder=suffix == ".zarr") as temporary:
+        require_disk(output.bytes, path)
+        WRITERS[suffix](temporary, batches, output)
 
 
-def _axes(layout: Layout, grid: tuple[int, ...]) -> list[tuple[Axis, int]]:
-    """The axes of one variable. Channels that came from several keys become several variables."""
-    axes = list(zip(layout.axes, grid, strict=True))
-    if layout.channel_axis and len(layout.variables) == 1:
-        labels = layout.channel_labels or Axis(size=layout.channels)
-        axes.insert(layout.channel_axis - 1, (labels, layout.channels))
-    return axes
+def _fill(targets: list, batches: Batches, output: Output) -> None:
+    for case, member, part in by_case(batches, output.leading[-1].size):
+        place = (*[case] * (len(output.leading) - 1), slice(member, member + len(part)))
+        for target, values in zip(targets, output.split(part, 1), strict=True):
+            target[place] = values
 
 
-def _fill(targets: list, batches: Iterable[np.ndarray], leading: tuple[int, ...]) -> None:
-    done = 0
-    for batch in batches:
-        while len(batch):  # a batch may run from one condition into the next
-            *case, member = map(int, np.unravel_index(done, leading))
-            part, batch = np.split(batch, [leading[-1] - member])
-            for channel, target in enumerate(targets):
-                place = (*case, slice(member, member + len(part)))
-                target[place] = part[:, channel] if len(targets) > 1 else part
-            done += len(part)
+def _npy(path: Path, batches: Batches, output: Output) -> None:
+    kind = {"descr": np.dtype(output.layout.dtype).str, "fortran_order": False}
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {**kind, "shape": output.shape})
+        for batch in batches:
+            file.write(np.ascontiguousarray(batch).data)
 
 
-def _hdf5(
-    path: Path, batches: Iterable, leading: tuple[int, ...], grid: tuple[int, ...], layout: Layout
-) -> None:
-    shape = (*leading, *(size for _, size in _axes(layout, grid)))
+def _csv(path: Path, batches: Batches, output: Output) -> None:
+    digits = "%.17g" if output.layout.dtype == "float64" else "%.9g"
+    with path.open("wb") as file:
+        for batch in batches:
+            np.savetxt(file, batch.reshape(len(batch), -1), digits, ",")
+
+
+def _hdf5(path: Path, batches: Batches, output: Output) -> None:
+    layout, shape = output.layout, [axis.size for axis in output.axes.values()]
     # Through a Python file, a full disk is an OSError.
     with path.open("wb+") as raw, h5py.File(raw, "w") as file:
         targets = [file.create_dataset(name, shape, layout.dtype) for name, _ in layout.variables]
-        for target, (_, units) in zip(targets, layout.variables, strict=True):
-            target.attrs.update({"units": units} if units else {})
-        _fill(targets, batches, leading)
+        for target, attrs in zip(targets, output.variables.values(), strict=True):
+            target.attrs.update(attrs)
+            for dimension, (name, axis) in zip(target.dims, output.axes.items(), strict=True):
+                dimension.label = name
+                if axis.name == "summary":
+                    target.attrs["summary"] = axis.labels
+        _fill(targets, batches, output)
 
 
-def _netcdf(
-    path: Path, batches: Iterable, leading: tuple[int, ...], grid: tuple[int, ...], layout: Layout
-) -> None:
+def _netcdf(path: Path, batches: Batches, output: Output) -> None:
     import netCDF4
 
-    used: set[str] = set()
+    output.coordinates().to_netcdf(path, engine="netcdf4")
+    with netCDF4.Dataset(path, "a") as file:
+        for name, axis in output.axes.items():
+            if name not in file.dimensions:
+                file.createDimension(name, axis.size)
+        targets = []
+        for name, attrs in output.variables.items():
+            kind = output.layout.dtype
+            targets.append(file.createVariable(name, kind, [*output.axes], fill_value=False))
+            targets[-1].setncatts(attrs)
+        _fill(targets, batches, output)
 
-    def unique(name: str) -> str:
-        name = name.replace("/", "_")
-        while name in used:
-            name += "_"
-        used.add(name)
-        return name
 
-    with netCDF4.Dataset(path, "w") as file:
+def _zarr(path: Path, batches: Batches, output: Output) -> None:
+    """Format 2, which every reader takes. A chunk is a few members of one case."""
+    import zarr
 
-        def create(name: str, kind: str, dimensions: list[str], units: str) -> Any:
-            variable = file.createVariable(name, kind, dimensions, fill_value=False)
-            variable.setncatts({"units": units} if units else {})
-            return variable
-
-        names, dimensions = [unique(name) for name, _ in layout.variables], []
-        for number, (axis, size) in enumerate(_axes(layout, grid)):
-            dimensions.append(name := unique(axis.name or f"axis_{number + 1}"))
-            file.createDimension(name, size)
-            if axis.coordinates is not None:
-                create(name, "float64", [name], axis.units)[:] = axis.positions(size)
-        for name, size in zip(("sample", "condition"), reversed(leading), strict=False):
-            dimensions.insert(0, file.createDimension(unique(name), size).name)
-        pairs = zip(names, layout.variables, strict=True)
-        _fill(
-            [create(name, layout.dtype, dimensions, units) for name, (_, units) in pairs],
-            batches,
-            leading,
+    output.coordinates().to_zarr(path, mode="w", zarr_format=2, consolidated=False)
+    group, count = zarr.open_group(path, mode="r+"), len(output.leading)
+    shape = [axis.size for axis in output.axes.values()]
+    members = min(shape[count - 1], max(1, CHUNK // 8 // math.prod(shape[count:])))
+    targets = [
+        group.create_array(
+            name,
+            shape=shape,
+            dtype=output.layout.dtype,
+            chunks=(*[1] * (count - 1), members, *shape[count:]),
+            fill_value=np.nan,
+            attributes={**attrs, "_ARRAY_DIMENSIONS": [*output.axes]},
         )
+        for name, attrs in output.variables.items()
+    ]
+    _fill(targets, batches, output)
+    group.attrs["fdm_members"] = sorted(one.name for one in path.iterdir() if one.is_dir())
+    zarr.consolidate_metadata(path)
+
+
+def _is_our_store(path: Path) -> bool:
+    """Replacing a folder deletes all in it, so it must hold only what fdm put there."""
+    attrs = json.loads((path / ".zattrs").read_bytes()) if (path / ".zattrs").is_file() else {}
+    names = attrs.get("source") == SOURCE["source"] and attrs.get("fdm_members")
+    return bool(names) and names == sorted(one.name for one in path.iterdir() if one.name[0] != ".")
+
+
+WRITERS = {
+    ".npy": _npy,
+    **dict.fromkeys(HDF5, _hdf5),
+    **dict.fromkeys(NETCDF, _netcdf),
+    ".zarr": _zarr,
+    ".csv": _csv,
+}

@@ -75,6 +75,9 @@ def migrate(checkpoint: dict, source: object) -> dict:
             counts["ready"] = counts["completed"]
     if found == 2:
         arguments = checkpoint["fdm"]["data"]["init_args"]
+        if checkpoint["fdm"]["data"]["class_path"] == "fdm.data.Fields":  # as it was read then
+            table = str(arguments.get("path")).lower().endswith((".csv", ".tsv"))
+            arguments |= {"example_axis": 0, "columns": "*" if table else None}
         checkpoint["fdm"]["instrument"] = None
         checkpoint["fdm"]["files"] = [arguments.get("path"), arguments.get("test_path")]
     checkpoint["fdm"]["format"] = FORMAT

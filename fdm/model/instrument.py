@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from fdm.errors import require
-from fdm.model.observation import Correlated, Errors, numbers
+from fdm.io.stations import Stations
+from fdm.model.measured import Placing
+from fdm.model.observation import Correlated, Errors
 from fdm.space.layout import Layout, squeezed
 from fdm.space.ridge import Ridge
 
@@ -34,7 +36,11 @@ class Instrument:
 
     def condition(self, observed: Any, noise: Any, layout: Layout) -> np.ndarray:
         """For one set of values, or for a stack of them."""
-        values, seen = numbers(observed), np.ones(self.shape, bool)
+        require(not isinstance(observed, Stations), f"this model takes the values of {self.name}")
+        placing, seen = Placing(layout, layout.grid, self), np.ones(self.shape, bool)
+        values = placing(placing.open(observed))[1]
+        if noise is not None and not isinstance(noise, Correlated):
+            noise = placing(placing.open(noise))[1]
         one = squeezed(values.shape) == squeezed(self.shape) and values.ndim <= max(
             1, len(self.shape)
         )

@@ -1,8 +1,8 @@
 """Members of a posterior in the user's units, and how well they fit."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,50 +11,56 @@ from torch import Tensor
 from fdm.model.observation import Observation
 from fdm.model.prior import Prior
 from fdm.model.problem import Problem, flatten, unflatten
-from fdm.posterior.operators import Map
-from fdm.posterior.paths import Source
+from fdm.posterior.operators import Map, Points
 from fdm.posterior.refit import refine
-from fdm.posterior.solve import (
-    IMPLAUSIBLE,
-    Method,
-    Posterior,
-)
+from fdm.posterior.solve import IMPLAUSIBLE, Method
 from fdm.posterior.surrogate import with_surrogate
 from fdm.sampling.noise import Noise
 from fdm.sampling.sampler import Sampler
 
+# From a seed and members to their coefficients and their mean squared misfits.
+Solver = Callable[[int, Sequence[int]], tuple[Tensor, Tensor]]
 
-@dataclass
+
+@dataclass(kw_only=True)
 class Inversion:
-    """Draws members, and says how well they fit."""
+    """Draws the members of each case, and says how well they fit."""
 
     model: Prior
-    observations: list[Observation]
+    cases: list[list[Observation]]
     grid: tuple[int, ...]
     conditions: Tensor | None
     sampler: Sampler
     method: Method
     batch_size: int
-    misfits: list[float] = field(default_factory=list)
-    _solvers: dict[torch.device, tuple[Posterior, Tensor]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.solver(self.model)
+        self.misfits, self.surprise = list[float](), 0.0
+        self._solvers: dict[torch.device, tuple[int, Solver]] = {}
+        self.solver(self.model, 0)  # so that bad input is refused at once
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def solver(self, model: Prior) -> tuple[Posterior, Tensor]:
-        """One for each device."""
-        if model.device not in self._solvers:
+    def solver(self, model: Prior, case: int) -> Solver:
+        """Each device keeps that of its last case."""
+        found = self._solvers.get(model.device)
+        if found is None or found[0] != case:
             conditions = None if self.conditions is None else self.conditions.clone()
-            problem = Problem(model, self.observations, self.grid, conditions, self.sampler)
-            self._solvers[model.device] = problem.posterior(self.method, self.batch_size)
-        return self._solvers[model.device]
+            problem = Problem(model, self.cases[case], self.grid, conditions, self.sampler)
+            found = self._solvers[model.device] = case, self.prepare(problem)
+        return found[1]
+
+    def prepare(self, problem: Problem) -> Solver:
+        posterior, values = problem.posterior(self.method, self.batch_size)
+        self.surprise = max(self.surprise, posterior.surprise(values))
+        return lambda seed, members: posterior.draw(values, seed, members)
 
     @torch.inference_mode(False)
-    def draw(self, model: Prior, seed: int, members: Sequence[int]) -> Tensor:
-        posterior, values = self.solver(model)
-        x, misfits = posterior.draw(values, seed, members)
+    @torch.no_grad()
+    def draw(self, model: Prior, seed: int, case: int, members: Sequence[int]) -> Tensor:
+        if case:  # the ensembles of two times must not share their noise
+            seed = int(np.random.SeedSequence([seed, case]).generate_state(1)[0])
+        x, misfits = self.solver(model, case)(seed, members)
         self.misfits += misfits.tolist()
         return model.space.decode(unflatten(model, x), model.given(self.conditions), self.grid)
 
@@ -63,20 +69,24 @@ class Inversion:
         """The root mean square residual of the members so far, in units of the noise."""
         return math.sqrt(np.mean(self.misfits))
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
+    def points(self) -> list[np.ndarray]:
+        """For each case, where values were measured off the grid: (point, axis)."""
+        layout = self.model.layout
+        found = [
+            [one.operator.located(layout) for one in case if isinstance(one.operator, Points)]
+            for case in self.cases
+        ]
+        return [np.concatenate([np.empty((0, len(layout.axes))), *one]) for one in found]
+
     def doubt(self) -> str | None:
         """A sentence if the prior cannot explain the values, or the members do not."""
-        posterior, values = self.solver(self.model)
-        if (ratio := posterior.surprise(values)) > IMPLAUSIBLE:
+        if self.surprise > IMPLAUSIBLE:
             return (
                 f"the observation is implausible under the prior: its squared distance is "
-                f"{ratio:.3g} times the largest among simulated ones; check its units and `noise`"
+                f"{self.surprise:.3g} times the largest among simulated ones; check its units and "
+                "`noise`"
             )
-        return self.missed()
-
-    def missed(self) -> str | None:
-        count = sum(len(one.values) for one in self.observations)
+        count = np.mean([sum(len(one.values) for one in case) for case in self.cases])
         if np.mean(self.misfits or [0]) > 2.25 + 12 / count:
             return (
                 f"the members miss the values by {self.misfit:.3g} times the noise; either the "
@@ -85,41 +95,29 @@ class Inversion:
         return None
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Refinement(Inversion):
     """Members of a model that has learned this posterior. They are measured, or refined too."""
 
-    refine: bool = False
+    refine: bool
 
-    def __post_init__(self) -> None:
-        self._problems: dict[torch.device, tuple[Problem, Source, Map]] = {}
-        self.problem(self.model)
+    def prepare(self, problem: Problem) -> Solver:
+        model, source = problem.model, problem.source(self.batch_size, tail=True)
+        forward: Map = problem.forward
+        if self.refine and not all(one.differentiable for one in problem.forwards):
+            x = source.paths.ends[:, None]  # near the answer, so the Jacobian is a local one
+            forward = with_surrogate(forward, x, forward(x)[:, None], source.process.c.sqrt())
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def problem(self, model: Prior) -> tuple[Problem, Source, Map]:
-        if model.device not in self._problems:
-            conditions = None if self.conditions is None else self.conditions.clone()
-            problem = Problem(model, self.observations, self.grid, conditions, self.sampler)
-            source = problem.source(self.batch_size, tail=True)
-            forward: Map = problem.forward
-            if self.refine and not all(one.differentiable for one in problem.forwards):
-                x = source.paths.ends[:, None]  # near the answer, so the Jacobian is a local one
-                forward = with_surrogate(forward, x, forward(x)[:, None], source.process.c.sqrt())
-            self._problems[model.device] = problem, source, forward
-        return self._problems[model.device]
+        def solve(seed: int, members: Sequence[int]) -> tuple[Tensor, Tensor]:
+            keys = [(seed, 0, one) for one in members]
+            x = flatten(model, model.draw_whitened(keys, self.sampler, problem.given))
+            x = x.view(len(x), *source.process.c.shape)
+            if self.refine:
+                noise = Noise([(*key, 3) for key in keys], device=model.device)
+                x = refine(source, forward, x, problem.values, noise)
+            return x.flatten(1), (problem.values - forward(x)).square().mean(1)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def draw(self, model: Prior, seed: int, members: Sequence[int]) -> Tensor:
-        (problem, source, forward), space = self.problem(model), model.space
-        z = model.draw_whitened([(seed, 0, one) for one in members], self.sampler, problem.given)
-        x = flatten(model, z).view(len(z), *source.process.c.shape)
-        if self.refine:
-            noise = Noise([(seed, 0, one, 3) for one in members], device=model.device)
-            x = refine(source, forward, x, problem.values, noise)
-        self.misfits += (problem.values - forward(x)).square().mean(1).tolist()
-        return space.decode(unflatten(model, x.flatten(1)), problem.given, self.grid)
+        return solve
 
     def doubt(self) -> str | None:
-        return self.missed() if self.refine else None
+        return super().doubt() if self.refine else None

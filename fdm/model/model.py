@@ -3,9 +3,9 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -14,17 +14,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from fdm.classes import plain, require_stored
 from fdm.errors import FdmError, require
+from fdm.io.align import conform
+from fdm.io.array import Rows
 from fdm.io.files import require_no_input
-from fdm.io.readers import Array, read_values
+from fdm.io.output import Output
+from fdm.io.readers import Input
+from fdm.io.stations import Stations
+from fdm.io.unpack import unpacked
 from fdm.model import checkpoint as checkpoints
 from fdm.model.checkpoint import AVERAGE, FORMAT
+from fdm.model.ensemble import Ensemble
 from fdm.model.instrument import Instrument
 from fdm.model.inversion import Inversion, Refinement
-from fdm.model.observation import Observation, several
+from fdm.model.measured import observations
 from fdm.model.prior import Prior
 from fdm.model.settings import Settings, built
 from fdm.posterior.operators import Operator
@@ -33,40 +38,13 @@ from fdm.posterior.solve import Method
 from fdm.resources import require_memory
 from fdm.sampling.noise import seeded
 from fdm.sampling.sampler import Sampler
-from fdm.space.layout import Layout, squeezed
+from fdm.space.axis import Axis
+from fdm.space.layout import Layout
 from fdm.space.statistics import Statistics
 
 ODD_SIZE = 20
 # The most modes on the band, and values on the output grid, that a default batch holds.
 CPU_BATCH, GPU_BATCH = (2**16, 2**22), (2**20, 2**25)
-
-
-@dataclass
-class Ensemble:
-    """Samples that are drawn as they are read. `leading` is (num,) or (conditions, num)."""
-
-    leading: tuple[int, ...]
-    grid: tuple[int, ...]
-    batches: Iterator[np.ndarray]
-    observation: Inversion | None = None
-
-    def with_progress(self) -> Generator[np.ndarray]:
-        total, count = math.prod(self.leading), 0
-        with tqdm(desc="Sampling", total=total, unit="sample", delay=1) as bar:
-            for batch in self.batches:
-                bar.update(len(batch))
-                count += len(batch)
-                yield batch
-        require(count == total, "this stream has been read already; call model.stream again")
-
-    def gather(self) -> np.ndarray:
-        first = next(batches := self.with_progress())
-        whole = np.empty((math.prod(self.leading), *first.shape[1:]), first.dtype)
-        whole[: len(first)], done = first, len(first)
-        for batch in batches:
-            whole[done : done + len(batch)] = batch
-            done += len(batch)
-        return whole.reshape(*self.leading, *first.shape[1:])
 
 
 class Model(Prior):
@@ -77,19 +55,20 @@ class Model(Prior):
     instrument: Instrument | None = None  # if it was trained on simulations
     data: Any = None  # the DataModule, if this process trained the model
 
-    def sample(self, num: int = 1, **options: Any) -> np.ndarray:
-        """`num` samples as one array, (num, *shape) or (conditions, num, *shape).
+    def sample(self, num: int = 1, *, labelled: bool = False, **options: Any) -> Any:
+        """`num` samples as one array, (num, *shape) or (cases, num, *shape).
 
-        It takes the options of `stream`.
+        With `labelled` it is a DataArray, or a Dataset of several variables. It takes the options
+        of `stream`.
         """
         ensemble = self.stream(num, **options)
-        values = math.prod((*ensemble.leading, *self.layout.shape(ensemble.grid)))
-        size = values * np.dtype(self.layout.dtype).itemsize
-        require_memory(size, "this ensemble", "read it in batches from model.stream")
+        require_memory(
+            ensemble.output.bytes, "this ensemble", "read it in batches from model.stream"
+        )
         samples = ensemble.gather()
         if ensemble.observation and (doubt := ensemble.observation.doubt()):
             warnings.warn(doubt, stacklevel=2)
-        return samples
+        return ensemble.output.labelled(samples) if labelled else samples
 
     @torch.inference_mode(False)  # posteriors take gradients
     def stream(
@@ -100,10 +79,12 @@ class Model(Prior):
         seed: int = 0,
         condition: Any = None,
         observed: Any = None,
+        stations: Any = None,
         noise: Any = None,
         operator: Operator | list | None = None,
         method: Method = "auto",
         refine: bool = False,
+        summary: str | Sequence[str] | None = None,
         batch_size: int | None = None,
         devices: int = 1,
         sampler: Sampler | None = None,
@@ -114,13 +95,16 @@ class Model(Prior):
         Args:
             grid: One size for each axis. By default the training grid.
             condition: One condition or a stack of them, for a model trained on pairs.
-            observed: Measured values; NaN marks what was not measured.
+            observed: Measured values, or a stack of cases; NaN marks what was not measured.
+            stations: Or a table of them: a DataFrame, a CSV file or `Stations`.
             noise: Their standard deviation: one number, one for each value, or `Correlated`.
             operator: Any function from one field to the values. By default the identity. With a
                 list of operators, `observed` and `noise` are lists too.
             method: The posterior's sampler: "auto", "particles", "chains", "refit" or "langevin".
             refine: For a model trained on simulations: make the members fit the values, through
                 `operator`. Without it an operator only measures their misfit.
+            summary: Any of mean, std, min, median, max and quantiles such as q05, in place of
+                the members.
             sampler: Another `Sampler` than the model's.
             changes: Changes to the sampler, such as steps=16.
         """
@@ -137,6 +121,9 @@ class Model(Prior):
             f"a batch on the grid {list(sizes)}",
             "lower `grid` or `batch_size`",
         )
+        if stations is not None:
+            require(observed is None, "give `observed` or `stations`, and not both")
+            observed = stations if isinstance(stations, Stations) else Stations(stations)
         measured = noise is not None or operator is not None
         require(
             observed is not None or not measured, "`noise` and `operator` need `observed` values"
@@ -157,29 +144,36 @@ class Model(Prior):
             )
             changes = {"steps": sampler.steps if sampler else POSTERIOR_STEPS, **changes}
         settings = built(type(sampler or self.sampler), vars(sampler or self.sampler) | changes)
-        if self.condition_layout and condition is not None and not isinstance(condition, Array):
-            condition = read_values(condition, like=self.condition_layout)
-        conditions, stacked = self._conditions(condition)
-        leading = (condition.shape[0], num) if stacked else (num,)
+        case_axis, conditions = self._conditions(condition)
         observation = None
         if observed is not None:
-            require(not stacked, "with `observed` and an operator, give one case and not a stack")
-            parts = [
-                Observation(**one) for one in several(operator, observed=observed, noise=noise)
-            ]
-            given = conditions(np.zeros(1, int))
-            kind = partial(Refinement, refine=refine) if self.instrument else Inversion
-            observation = kind(self, parts, sizes, given, settings, method, batch)
+            require(not case_axis, "with `observed` and an operator, give one case and not a stack")
+            case_axis, cases = observations(self.layout, sizes, observed, noise, operator)
+            observation = (partial(Refinement, refine=refine) if self.instrument else Inversion)(
+                model=self,
+                cases=cases,
+                grid=sizes,
+                conditions=conditions(np.zeros(1, int)),
+                sampler=settings,
+                method=method,
+                batch_size=batch,
+            )
 
         def job(model: Model, start: int, stop: int) -> Tensor:
-            if observation:
-                return observation.draw(model, seed, range(start, stop))
             cases, members = np.divmod(np.arange(start, stop), num)
+            if observation:
+                parts = [(int(case), members[cases == case].tolist()) for case in np.unique(cases)]
+                return torch.cat([observation.draw(model, seed, *part) for part in parts])
             keys = [(seed, case, member) for case, member in zip(cases, members, strict=True)]
             return model.draw(keys, settings, sizes, conditions(cases))
 
-        batches = self._run(job, math.prod(leading), batch, devices)
-        return Ensemble(leading, sizes, batches, observation)
+        leading = [Axis(size=num, name="sample")]
+        if case_axis:
+            known = case_axis.name and (case_axis.coordinates or case_axis.labels)
+            leading.insert(0, case_axis if known else Axis(size=case_axis.size, name="condition"))
+        batches = self._run(job, math.prod(axis.size for axis in leading), batch, devices)
+        ensemble = Ensemble(Output(leading, self.layout, sizes), batches, observation)
+        return ensemble if summary is None else ensemble.summarized(np.ravel(summary).tolist())
 
     def save(self, path: str | Path) -> None:
         """Write one file, which `fdm.load` and the commands open."""
@@ -223,32 +217,44 @@ class Model(Prior):
         modes, room = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
         return max(1, min(modes // math.prod(self.space.band), room // values, 1024))
 
-    def _conditions(self, condition: Any) -> tuple[Callable[[np.ndarray], Tensor | None], bool]:
-        """A reader of the conditions of given cases, and whether there is a stack of them."""
+    def _conditions(
+        self, condition: Any
+    ) -> tuple[Axis | None, Callable[[np.ndarray], Tensor | None]]:
+        """The axis of cases if there is a stack of conditions, and a reader of given cases."""
         layout = self.condition_layout
         if layout is None:
             require(condition is None, "this model was not trained on pairs; leave out `condition`")
-            return lambda cases: None, False
-        shape = layout.shape()
+            return None, lambda cases: None
         require(
             condition is not None,
-            f"this model was trained on pairs and needs `condition`, of shape {shape}",
+            f"this model was trained on pairs and needs `condition`, of shape {layout.shape()}",
         )
-        found = tuple(condition.shape)
-
-        one = squeezed(found) == squeezed(shape) and len(found) <= len(shape)
+        # A condition's axis that has no name is the field's.
+        pairs = zip(layout.axes, self.layout.axes, strict=True)
+        layout = replace(
+            layout,
+            axes=[
+                own if own.name else replace(own, name=of.name * (own.size > 1))
+                for own, of in pairs
+            ],
+        )
+        arrays = conform(Input.of(condition).open([name for name, _ in layout.variables]), layout)
+        shape = layout.shape() if len(arrays) == 1 else layout.grid
+        stacked = len(arrays[0].shape) > len(shape)
         require(
-            one or (found and found[0] and squeezed(found[1:]) == squeezed(shape)),
-            f"the condition has shape {found}; this model needs {shape}, or a stack of those",
+            arrays[0].shape[stacked:] == shape,
+            f"the condition has shape {arrays[0].shape}; give {shape}, or a stack of those",
         )
+        arrays = unpacked(
+            [one if stacked else one.arranged([None, *range(len(shape))]) for one in arrays]
+        )
+        rows = Rows(arrays, layout, np.arange(arrays[0].shape[0]))
 
         def read(cases: np.ndarray) -> Tensor:
-            if one:
-                rows = condition[...]
-            else:
-                rows = condition[int(cases[0]) : int(cases[-1]) + 1][cases - cases[0]]
-            require(np.isfinite(rows).all(), "the condition has values that are not finite")
-            values = torch.from_numpy(layout.from_file(rows.reshape(-1, *shape)))
+            values = torch.from_numpy(rows[cases if stacked else np.zeros(1, int)])
+            require(
+                values.isfinite().all(), "the condition has values that are missing or not finite"
+            )
             size = math.sqrt(np.mean(self.space.normalized(values) ** 2))
             if not 1 / ODD_SIZE < size < ODD_SIZE:
                 warnings.warn(
@@ -257,7 +263,7 @@ class Model(Prior):
                 )
             return values
 
-        return read, not one
+        return arrays[0].axes[0] if stacked else None, read
 
     def _run(self, job: Callable, total: int, batch: int, devices: int) -> Iterator[np.ndarray]:
         """Share the batches out among copies of the model, and yield them in order."""

@@ -50,11 +50,13 @@ class Errors:
 
     @staticmethod
     def _factor(covariance: np.ndarray, seen: np.ndarray) -> Tensor:
+        """It is that of all values, or of those that are seen."""
         require(
-            covariance.shape == (len(seen),) * 2,
+            covariance.shape in ((len(seen),) * 2, (seen.sum(),) * 2),
             f"the noise's covariance has shape {covariance.shape}, for {len(seen)} values",
         )
-        block = torch.from_numpy(covariance[np.ix_(seen, seen)])
+        whole = len(covariance) == len(seen)
+        block = torch.from_numpy(covariance[np.ix_(seen, seen)] if whole else covariance)
         root, failed = torch.linalg.cholesky_ex(block)
         require(
             not failed and (block - block.T).abs().max() <= 1e-6 * block.abs().max(),

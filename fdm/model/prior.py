@@ -75,10 +75,11 @@ class Prior(nn.Module):
 
     def remember(self, name: str, key: Any, make: Callable[[], Made]) -> Made:
         """What a posterior measured last under this name, if its key is the same."""
-        if name not in self.memory or self.memory[name][0] != key:
+        if (found := self.memory.get(name)) is None or found[0] != key:
+            found = None
             self.memory.pop(name, None)  # first, so that both are never held
-            self.memory[name] = key, make()
-        return self.memory[name][1]
+            found = self.memory[name] = key, make()
+        return found[1]
 
     def given(self, conditions: Tensor | None) -> Given:
         return self.space.given(None if conditions is None else conditions.to(self.device))

@@ -17,10 +17,7 @@ from fdm.posterior.linear import LinearPosterior
 from fdm.posterior.measurement import Measurement
 from fdm.posterior.operators import Points
 from fdm.posterior.paths import Source, with_tail
-from fdm.posterior.solve import (
-    Method,
-    Posterior,
-)
+from fdm.posterior.solve import Method, Posterior
 from fdm.sampling.noise import Noise
 from fdm.sampling.sampler import Sampler
 from fdm.space.layout import squeezed
@@ -59,11 +56,11 @@ class Problem:
         self.forwards, self.grids, self.probed = zip(*bound, strict=True)
         self.values = torch.cat([one.values for one in observations]).to(model.device)
 
-    def _bind(self, number: int, asked: tuple[int, ...]) -> tuple[Forward, tuple[int, ...], Tensor]:
+    def _bind(self, number: int, asked: tuple[int, ...]) -> tuple[Forward, tuple | None, Tensor]:
         """An operator acts on the training grid, or else on the one that was asked for."""
         model, errors = self.model, []
         operator, shape = self.observations[number].operator, self.observations[number].errors.shape
-        grids = [model.space.modes] if isinstance(operator, Points) else [model.layout.grid, asked]
+        grids = [None] if isinstance(operator, Points) else [model.layout.grid, asked]
         for grid in dict.fromkeys(grids):
             fields = model.space.basis.synthesize(self.probes, grid)
             try:
@@ -72,7 +69,7 @@ class Problem:
                 require(
                     squeezed(found) == squeezed(shape),
                     f"the observed values have shape {shape}, and measuring a field on the grid "
-                    f"{list(grid)} gives {found}; for another grid, set `grid`",
+                    f"{list(fields.shape[2:])} gives {found}; for another grid, set `grid`",
                 )
             except FdmError as error:
                 errors.append(error)

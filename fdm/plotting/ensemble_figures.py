@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fdm.evaluation.ensembles import Case, profile
-from fdm.plotting.figures import colours, literal, panels, plane, quantity, show
+from fdm.plotting.figures import colours, literal, mark, panels, plane, quantity, show
 from fdm.space.layout import Layout
 
 
@@ -29,6 +29,8 @@ def cases(found: list[Case], layout: Layout, given_title: str, shared: bool) -> 
             own = colours(field[0], layout) if column == 1 and not shared else style
             title = title if case is found[0] else ""
             image = show(axes, plane(field[0], layout), title, **(sizes if column > 4 else own))
+            mark(axes, layout)
+            axes.label_outer()
             if column in (4, 6):
                 figure.colorbar(image, ax=axes, shrink=0.85)
     return figure

@@ -9,9 +9,11 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
+from matplotlib.ticker import MaxNLocator
 
 from fdm.diffusion.basis import Basis
 from fdm.io.files import replacing
+from fdm.space.axis import Axis
 from fdm.space.layout import Layout
 
 MAX_CHANNELS = 4
@@ -50,11 +52,56 @@ def channels(layout: Layout) -> range:
     return range(min(layout.channels, MAX_CHANNELS))
 
 
+def upright(layout: Layout) -> list[tuple[int, bool]]:
+    """The axes down and across a picture, and whether each is reversed: north up, depth down."""
+    roles, count = [axis.role for axis in layout.axes], len(layout.axes)
+    shown = [0, count - 1] if layout.depth_axis == 0 else [1, 0]
+    if "X" in roles and "Y" in roles and layout.axes[roles.index("Y")].coordinates:
+        shown = [roles.index("Y"), roles.index("X")]
+    elif roles[shown[1]] == "Z":
+        shown.reverse()
+
+    def against(axis: Axis, down: bool) -> bool:
+        rises = (
+            axis.role == "Y"
+            or axis.attrs.get("positive") == "up"
+            or axis.stem in ("height", "altitude")
+        )
+        return bool(axis.role and axis.coordinates) and (axis.known[-1] < axis.known[0]) != (
+            down and rises
+        )
+
+    return [(k, against(layout.axes[k], k == shown[0])) for k in shown]
+
+
 def plane(fields: np.ndarray, layout: Layout) -> np.ndarray:
-    """(..., *grid) to (..., row, column), with depth downward."""
-    if len(layout.axes) == 3:
-        return fields[..., fields.shape[-2] // 2, :]
-    return fields.swapaxes(-1, -2) if layout.depth_axis == 1 else fields
+    """(..., *grid) to (..., row, column)."""
+    shown, count = upright(layout), len(layout.axes)
+    fields = np.moveaxis(fields, [k - count for k, _ in shown], [-2, -1])
+    fields = fields[..., fields.shape[-3] // 2, :, :] if count == 3 else fields
+    return np.flip(fields, tuple(side - 2 for side, (_, reverse) in enumerate(shown) if reverse))
+
+
+def pixel(fractions: np.ndarray, axis: Axis, size: int, reverse: bool) -> np.ndarray:
+    """Where fractions of the domain lie in a picture of `size` cells."""
+    first, last = axis.fractions(size)[[0, -1]]
+    places = (fractions - first) / ((last - first) or 1) * (size - 1)
+    return size - 1 - places if reverse else places
+
+
+def mark(axes: Axes, layout: Layout) -> None:
+    """Give the picture of one field its coordinates."""
+    sides = zip((axes.yaxis, axes.xaxis), upright(layout), axes.images[0].get_size(), strict=True)
+    for side, (k, reverse), size in sides:
+        if (axis := layout.axes[k]).coordinates and axis.is_ordered:
+            low, high = axis.edges
+            ticks = np.array([x for x in MaxNLocator(4).tick_values(low, high) if low <= x <= high])
+            side.set_ticks(
+                pixel(axis.locate(ticks), axis, size, reverse),
+                [f"{x:.6g}" for x in ticks],
+                size="small",
+            )
+            side.set_label_text(literal(axis.title), size="small")
 
 
 def colours(fields: np.ndarray, layout: Layout) -> dict:
@@ -98,7 +145,7 @@ def draw_many(
         axes.update_datalim(
             [(axis.positions(1)[0], scale.min()), (axis.positions(1)[0], scale.max())]
         )
-        axes.set(xlabel=literal(f"{axis.name} {axis.units}"), ylabel=quantity(layout, channel))
+        axes.set(xlabel=literal(axis.title), ylabel=quantity(layout, channel))
         return
     images = plane(fields, layout)
     columns = max(
@@ -109,6 +156,12 @@ def draw_many(
     else:
         image = show(axes, mosaic(images, columns), **colours(scale, layout))
         axes.figure.colorbar(image, ax=axes, label=quantity(layout, channel), shrink=0.7)
+        for side, (k, reverse) in zip((axes.yaxis, axes.xaxis), upright(layout), strict=True):
+            if (axis := layout.axes[k]).coordinates:
+                ends = axis.known[[0, -1]][:: -1 if reverse != (side is axes.yaxis) else 1]
+                side.set_label_text(
+                    literal(f"{axis.title}, {ends[0]:.6g} to {ends[1]:.6g} in each"), size="small"
+                )
     axes.set_facecolor("white")
 
 
@@ -179,5 +232,7 @@ def moments(sets: dict[str, np.ndarray], layout: Layout) -> Figure:
             limits = {"vmin": np.min([*maps.values()]), "vmax": np.max([*maps.values()])}
             for axes, (name, values) in zip(half, maps.items(), strict=True):
                 image = show(axes, plane(values, layout), f"{name}: {label}", **limits)
+                mark(axes, layout)
+                axes.label_outer()
             figure.colorbar(image, ax=half, shrink=0.7, label=quantity(layout, channel))
     return figure

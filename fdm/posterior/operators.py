@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from fdm.diffusion.basis import Basis, along_axes, wavenumbers
 from fdm.errors import require
-from fdm.space.layout import Axis, Layout
+from fdm.io.stations import read_points
+from fdm.space.axis import Axis
+from fdm.space.layout import Layout
 
 Map = Callable[[Tensor], Tensor]
 
@@ -46,6 +49,10 @@ class Downsample:
 
     factor: int | Sequence[int]
 
+    def coarse(self, layout: Layout, grid: Sequence[int]) -> tuple[int, ...]:
+        factors = _for_each_axis(self.factor, layout, "the downsampling factor").clip(1)
+        return tuple(max(1, int(size // step)) for size, step in zip(grid, factors, strict=True))
+
     def bind(self, layout: Layout, grid: Sequence[int]) -> Map:
         factors = _for_each_axis(self.factor, layout, "the downsampling factor")
         require(
@@ -63,13 +70,15 @@ class Downsample:
 class Points:
     """Values at `positions` (point, axis): (point,), or (point, channel) for several channels.
 
-    Positions are in the training file's coordinates. An axis without any runs from 0 to 1.
+    Positions are in the training file's coordinates. An axis without any runs from 0 to 1. The
+    columns of a table are matched to the axes by their names.
     """
 
-    positions: ArrayLike
+    positions: Any
 
-    def bind(self, layout: Layout, grid: Sequence[int]) -> Map:
-        positions, count = np.array(self.positions, float), len(layout.axes)
+    def located(self, layout: Layout) -> np.ndarray:
+        """As fractions of the domain."""
+        positions, count = read_points(self.positions, layout), len(layout.axes)
         if count == 1 and positions.size == max(positions.shape, default=1):
             positions = positions.reshape(-1, 1)
         require(
@@ -77,28 +86,21 @@ class Points:
             f"the points have shape {positions.shape}; this model needs (points, {count})",
         )
         unit = [_to_unit(*pair) for pair in zip(layout.axes, positions.T, strict=True)]
-        points, basis = torch.from_numpy(np.stack(unit, 1)), Basis(layout.kinds)
+        return np.stack(unit, 1)
+
+    def bind(self, layout: Layout, grid: Sequence[int]) -> Map:
+        points, basis = torch.from_numpy(self.located(layout)), Basis(layout.kinds)
         return lambda x: basis.evaluate(basis.analyze(x), points).mT.squeeze(2)
 
 
 def _to_unit(axis: Axis, positions: np.ndarray) -> np.ndarray:
-    """Coordinates to fractions of the domain, whose edges lie half a cell outside the centres."""
-    known = axis.positions(axis.size)
-    edges = [0.0, 1.0]
-    if axis.size > 1:
-        edges = [1.5 * known[0] - known[1] / 2, 1.5 * known[-1] - known[-2] / 2]
-    low, high = sorted(edges)
-    if axis.basis == "fourier":
-        positions = low + (positions - low) % (high - low)
-    outside = ~(abs(positions - (low + high) / 2) <= (high - low) * (0.5 + 1e-9))
+    fractions, (low, high) = axis.locate(positions), axis.edges
     require(
-        not outside.any(),
+        not (outside := np.isnan(fractions)).any(),
         f"the point at {positions[outside.argmax()]:g} lies outside the domain, which runs from "
         f"{low:g} to {high:g} {axis.units}".strip(),
     )
-    knots = np.r_[edges[0], known, edges[1]]
-    order = np.argsort(knots)
-    return np.interp(positions, knots[order], np.r_[0, Axis(size=1).positions(axis.size), 1][order])
+    return fractions
 
 
 @dataclass

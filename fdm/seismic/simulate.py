@@ -13,7 +13,8 @@ import torch
 
 from fdm.data.patches import Patches, open_sections, split_patches
 from fdm.errors import require
-from fdm.io.readers import reading
+from fdm.io.array import reading
+from fdm.io.readers import Input, Reading
 from fdm.io.simulations import allocate, fill
 from fdm.seismic.born import Born, Survey
 
@@ -27,6 +28,7 @@ def simulate(
     *,
     out: Path,
     key: str | list[str] | None = None,
+    line_bytes: list[int] | None = None,
     patch: tuple[int, int] = PATCH,
     pairs: int = 1600,
     held_out: int = 64,
@@ -42,6 +44,7 @@ def simulate(
         sections: A file of sections with axes (time or depth, trace), or a wildcard pattern.
         out: The HDF5 file to write.
         key: The array or arrays of the file that hold the sections.
+        line_bytes: The header bytes of a SEG-Y file's inline and crossline, or [] for one line.
         patch: Samples and traces of a patch.
         pairs: Training pairs.
         held_out: Validation pairs, and again test pairs, from regions that training never sees.
@@ -63,7 +66,12 @@ def simulate(
         )
         recipe = _recipe(like)
     born = Born(Survey(**recipe["survey"]), tuple(recipe["patch"]))
-    parts = split_patches(open_sections(sections, key, recipe["patch"]), recipe["patch"])
+    found, notes = open_sections(
+        Input(sections, key, Reading(line_bytes=line_bytes)), recipe["patch"]
+    )
+    for note in notes:
+        print(note)
+    parts = split_patches(found, recipe["patch"])
     rng = np.random.default_rng(seed)
     counts = [held_out] * 3 if like else [pairs, held_out, held_out]
     corners = [rng.permutation(part.corners)[:n] for part, n in zip(parts, counts, strict=True)]

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fdm.errors import require
+from fdm.space.axis import Axis
 
 MAX_AXIS = 4096  # transforms are dense matrices, one per axis
 
@@ -38,32 +39,13 @@ def _move(stack: Values, source: int, target: int) -> Values:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Axis:
-    size: int
-    basis: str = "cosine"
-    name: str = ""
-    units: str = ""
-    coordinates: list[float] | None = None
-
-    def positions(self, size: int) -> np.ndarray:
-        """Coordinates of `size` cell centres that cover the same domain as this axis."""
-        if self.coordinates is None:
-            return (np.arange(size) + 0.5) / size
-        known = np.asarray(self.coordinates)
-        if size == self.size or self.size == 1:
-            return np.resize(known, size)
-        extended = np.r_[2 * known[0] - known[1], known, 2 * known[-1] - known[-2]]
-        index = (np.arange(size) + 0.5) * self.size / size - 0.5
-        return np.interp(index, np.arange(-1, self.size + 1), extended)
-
-
-@dataclass(frozen=True, kw_only=True)
 class Layout:
     """The grid, the channels and their labels.
 
     `channel_axis` counts the axes of a stack of examples, so 1 means channels first; None means
     that the file has no such axis. `variables` holds a name and a unit for each array that was
-    read. `picture` is a hint for figures: "mask" (ink below 0), "seismic" or "".
+    read, and `attrs` the other attributes that describe it, by its name. `picture` is a hint for
+    figures: "mask" (ink below 0), "seismic" or "".
     """
 
     axes: list[Axis]
@@ -71,6 +53,7 @@ class Layout:
     channel_axis: int | None = None
     channel_labels: Axis | None = None
     variables: list[list[str]] = field(default_factory=lambda: [["samples", ""]])
+    attrs: dict[str, dict[str, str]] = field(default_factory=dict)
     dtype: str = "float32"
     picture: str = ""
     depth_axis: int = 0
@@ -114,25 +97,12 @@ class Layout:
             return stack[:, 0]
         return _move(stack, 1, self.channel_axis)
 
-    def check_axes(self, axes: list[Axis], source: object) -> None:
-        """Refuse a file whose named axes run another way, or cover other ground, than these."""
-        ours = {axis.name: axis for axis in self.axes if axis.name}
-        shared = [axis for axis in axes if axis.name in ours]
-        names = [axis.name for axis in shared]
-        require(
-            names == [name for name in ours if name in names],
-            f"the axes of {source} are {names}; transpose them to {list(ours)}",
-        )
-        for axis in shared:
-            known = ours[axis.name].coordinates
-            if known and axis.coordinates and len(known) > 1:
-                expected = ours[axis.name].positions(axis.size)
-                cell = np.ptp(known) / max(1, min(len(known), axis.size) - 1)
-                require(
-                    np.allclose(axis.coordinates, expected, rtol=0, atol=0.51 * cell),
-                    f"{axis.name} runs from {axis.coordinates[0]:g} to {axis.coordinates[-1]:g} in "
-                    f"{source}, and from {known[0]:g} to {known[-1]:g} in training; reindex it",
-                )
+    def variable_axes(self, grid: tuple[int, ...] | None = None) -> list[Axis]:
+        """The axes of one variable, in the file's order. Several variables have no channel axis."""
+        axes = [axis.resized(size) for axis, size in zip(self.axes, grid or self.grid, strict=True)]
+        if self.channel_axis and len(self.variables) == 1:
+            axes.insert(self.channel_axis - 1, self.channel_labels or Axis(size=self.channels))
+        return axes
 
     def check_grid(self, grid: tuple[int, ...] | list[int] | None) -> tuple[int, ...]:
         if grid is None:

@@ -39,7 +39,7 @@ class Space(nn.Module):
 
     def __init__(self, layout: Layout, statistics: Statistics) -> None:
         super().__init__()
-        self.basis = Basis(layout.kinds)
+        self.basis, self.axes = Basis(layout.kinds), layout.axes
         self.modes = tuple(statistics.c.shape[1:])
         self.band = tuple(statistics.data_variance.shape[1:])
         for name in (
@@ -85,7 +85,12 @@ class Space(nn.Module):
         band = corner(self.band)
         return (self.encode(fields) - given.mean)[band] / self.c[band].sqrt()
 
-    def decode(self, z: Tensor, given: Given, grid: Sequence[int]) -> Tensor:
-        """Whitened coefficients of all modes to fields in the user's units, in float64."""
-        fields = self.basis.synthesize(given.mean + self.c.sqrt() * z, grid)
+    def decode(self, z: Tensor, given: Given, grid: Sequence[int] | None = None) -> Tensor:
+        """Whitened coefficients of all modes to fields in the user's units, in float64.
+
+        Without a `grid`, on the cells from which the basis gets all modes back.
+        """
+        points = [axis.fractions(size) for axis, size in zip(self.axes, grid or (), strict=False)]
+        ends = [(float(one[0]), float(one[-1])) for one in points]
+        fields = self.basis.synthesize(given.mean + self.c.sqrt() * z, grid, ends)
         return torch.addcmul(self.offset, self.scale, fields.double())

@@ -221,15 +221,6 @@ def test_python_loses_no_file_either(tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "s.npy"), model.sample(3))
 
 
-def test_a_labelled_condition_that_runs_another_way_is_refused():
-    fields = xr.DataArray(FIELDS[..., :6], {"x": np.arange(6.0)}, ("time", "y", "x"))
-    model = fit(fields, condition=fields)
-    for other in fields.transpose("time", "x", "y"), fields[..., ::-1]:
-        for call in partial(fit, fields), model.sample:
-            with pytest.raises(fdm.FdmError, match=r"transpose|reindex"):
-                call(condition=other)
-
-
 def test_a_resume_imports_nothing_that_only_the_checkpoint_names(tmp_path):
     fit(FIELDS, run=tmp_path, preview={"num": 0})
     checkpoint = read(path := step_paths(tmp_path)[0])

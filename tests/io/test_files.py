@@ -11,23 +11,26 @@ from hypothesis import strategies as st
 import fdm
 from fdm.data.fields import Fields
 from fdm.data.patches import Section, split_patches
-from fdm.io import readers
-from fdm.io.readers import Array, open_arrays
+from fdm.io import unpack
+from fdm.io.array import Array
+from fdm.io.output import Output
+from fdm.io.readers import Input, Reading
 from fdm.io.writers import write
-from fdm.space.layout import Axis, Layout
+from fdm.space.axis import Axis
+from fdm.space.layout import Layout
 
 WHOLE = np.random.default_rng(0).integers(-100, 100, (9, 14)).astype(float)
 CURVES = WHOLE + 0.25
 
 
-def read(path, **options):
-    return open_arrays(path, **options)[0][...]
+def read(path, gaps=False, **options):
+    return Input(path, how=Reading(**options)).values(gaps)
 
 
 @pytest.mark.parametrize("lazy", [True, False])
 @pytest.mark.parametrize("kind", [">f8", ">i2", "i1", "f2"])
 def test_array_files_read_like_a_clean_one(kind, lazy, tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "EAGER_BYTES", 0 if lazy else 2**24)
+    monkeypatch.setattr(unpack, "EAGER_BYTES", 0 if lazy else 2**24)
     values = np.asfortranarray(WHOLE.astype(kind))
     with (tmp_path / "x.NPY").open("wb") as file:
         np.save(file, values)
@@ -36,7 +39,8 @@ def test_array_files_read_like_a_clean_one(kind, lazy, tmp_path, monkeypatch):
         file["group/x"] = values
     for name in "x.NPY", "x.npz", "x.H5":
         np.testing.assert_array_equal(
-            open_arrays(tmp_path / name)[0].rows(np.array([5, 2, 2])), WHOLE[[5, 2, 2]]
+            unpack.unpacked(Input(tmp_path / name).open())[0].rows(np.array([5, 2, 2])),
+            WHOLE[[5, 2, 2]],
         )
 
 
@@ -144,7 +148,7 @@ def test_statistics_come_from_the_training_split_alone(tmp_path):
     assert float(offset) == pytest.approx(fields[train].mean(), abs=1e-5)
 
 
-def test_netcdf_keeps_names_units_and_coordinates_on_a_finer_grid(tmp_path, refused):
+def test_netcdf_keeps_names_units_and_coordinates_on_a_finer_grid(tmp_path):
     arrays = {
         name: (("time", "depth", "lon"), smooth_fields(30, (6, 8), k), {"units": units})
         for k, (name, units) in enumerate([("u", "m/s"), ("t", "<b>$K")])
@@ -172,28 +176,6 @@ def test_netcdf_keeps_names_units_and_coordinates_on_a_finer_grid(tmp_path, refu
         np.testing.assert_allclose(at_training_cells, coarse[:, 1], atol=1e-4)
         np.testing.assert_array_equal(file["t"], found.t)
         np.testing.assert_array_equal(np.load(tmp_path / "out.npy")[:, 0], found.u)
-    with xr.open_dataset(tmp_path / "x.nc") as source:
-        one = source.isel(time=0)
-        for name, other in {
-            "lon runs": one.assign_coords(lon=one.lon - 180),
-            "depth runs": one.sortby("depth", ascending=False),
-            "transpose": one.transpose(),
-        }.items():
-            other.to_netcdf(tmp_path / "y.nc")
-            assert name in refused(
-                "sample", run, "--observed", tmp_path / "y.nc", "--noise=1", "--out=x.npy"
-            )
-        one.to_netcdf(tmp_path / "y.nc")
-    succeed(
-        "sample",
-        run,
-        "--observed",
-        tmp_path / "y.nc",
-        "--noise=1",
-        "--num=1",
-        "--out",
-        tmp_path / "x.npy",
-    )
     succeed("evaluate", run, "--num=16")
     page = (run / "evaluation/report.html").read_text()
     assert (
@@ -206,14 +188,14 @@ def test_netcdf_keeps_names_units_and_coordinates_on_a_finer_grid(tmp_path, refu
 @pytest.mark.parametrize("suffix", [".npy", ".h5", ".nc", ".csv"])
 def test_a_failed_write_leaves_the_old_file(suffix, tmp_path):
     path, layout = tmp_path / f"x{suffix}", Layout(axes=[Axis(size=14)], dtype="float64")
-    write(path, np.split(CURVES / 7, [4]), (9,), (14,), layout)
+    write(path, np.split(CURVES / 7, [4]), Output([Axis(size=9, name="sample")], layout, (14,)))
 
     def failing():
         yield CURVES[:4]
         raise fdm.FdmError("stopped")
 
     with pytest.raises(fdm.FdmError):
-        write(path, failing(), (9,), (14,), layout)
+        write(path, failing(), Output([Axis(size=9, name="sample")], layout, (14,)))
     np.testing.assert_allclose(read(path), CURVES / 7, rtol=1e-14)
     assert list(tmp_path.iterdir()) == [path]
 

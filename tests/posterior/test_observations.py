@@ -10,7 +10,8 @@ from scipy.ndimage import gaussian_filter
 import fdm
 from fdm.posterior.forward import bind, examine
 from fdm.posterior.operators import adjoint
-from fdm.space.layout import Axis, Layout
+from fdm.space.axis import Axis
+from fdm.space.layout import Layout
 
 LAYOUT = Layout(axes=[Axis(size=12), Axis(size=18, basis="fourier")], channels=2, channel_axis=3)
 MATRIX = np.random.default_rng(0).standard_normal((5, 12 * 18 * 2))

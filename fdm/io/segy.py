@@ -1,0 +1,111 @@
+"""The lines of a SEG-Y file."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fdm.errors import FdmError, require
+from fdm.io.array import Array
+from fdm.resources import require_memory
+from fdm.space.axis import Axis
+
+STANDARD = (189, 193)  # the bytes of the inline and crossline numbers
+DEAD = 2  # the trace identification code
+HEADER = 240  # bytes before each trace
+
+
+def read_lines(path: Path, line_bytes: Sequence[int] | None, gaps: bool) -> list[Array]:
+    """Each line as (time, trace). A dead trace is zero, or with `gaps` missing."""
+    import segyio
+
+    require_memory(4 * path.stat().st_size, str(path), "save the lines as .npy or HDF5")
+    with path.open("rb") as raw:
+        code = raw.read(3226)[3224:]
+    # The sample format is a small number, so its first byte is zero in a big-endian file.
+    endian = "big" if code[:1] == b"\0" else "little"
+    require(
+        int.from_bytes(code, endian) in (1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 16),  # type: ignore[arg-type]
+        f"cannot read {path}: it is truncated, or its SEG-Y sample format is not supported",
+    )
+    try:
+        file = segyio.open(path, ignore_geometry=True, endian=endian)
+    except IndexError as error:
+        raise FdmError(f"{path} holds no traces") from error
+    with file:
+        traces, times, start = file.trace.raw[:], file.samples, 3600 + 3200 * file.ext_headers
+    records = np.memmap(path, np.uint8, "r", start).reshape(len(traces), -1)
+    headers = Headers(np.array(records[:, :HEADER]), ">" if endian == "big" else "<")
+    traces[headers.field(29, 2) == DEAD] = 0
+    if gaps:
+        traces = np.where(traces.any(1, keepdims=True), traces, np.float32("nan"))
+    ends, how = headers.line_ends(path, line_bytes)
+    lines = np.split(traces, ends)
+    down = {"axis": "Z", "positive": "down"}
+    time = Axis(size=len(times), name="time", units="ms", coordinates=times.tolist(), attrs=down)
+    notes = (f"{path}: {len(lines):,} lines, by {how}",) * (len(lines) > 1)
+    return [
+        Array(line.T, path, axes=[time, Axis(size=len(line), name="trace")], notes=notes)
+        for line in lines
+    ]
+
+
+class Headers:
+    def __init__(self, content: np.ndarray, endian: str) -> None:
+        self.content, self.endian = content, endian
+
+    def field(self, byte: int, length: int = 4) -> np.ndarray:
+        cells = np.ascontiguousarray(self.content[:, byte - 1 : byte - 1 + length])
+        return cells.view(f"{self.endian}i{length}")[:, 0].astype(np.int64)
+
+    def line_ends(self, path: Path, given: Sequence[int] | None) -> tuple[list[int], str]:
+        """The traces at which a new line starts, and what shows it.
+
+        A survey has one number that holds along a line and one that counts along it. Where the
+        standard bytes are unused, any two fields that behave so are taken.
+        """
+        require(
+            not given or (len(given) == 2 and all(1 <= byte <= HEADER - 3 for byte in given)),
+            f"`line_bytes` is {given}; give those of inline and crossline, such as [9,21], or []",
+        )
+        if given is not None and not given:
+            return [], ""
+        steps = {byte: np.diff(self.field(byte)) for byte in given or STANDARD}
+        if given or any(one.any() for one in steps.values()):
+            return _ends(*sorted(steps.values(), key=np.count_nonzero)), f"bytes {[*steps]}"
+        steps = {byte: np.diff(self.field(byte)) for byte in range(1, HEADER, 4)}
+        holding = [k for k, one in steps.items() if 0 < np.count_nonzero(one) < len(one) / 2]
+        counting = [k for k, one in steps.items() if _is_steady(one)]
+        found: dict[tuple, list[int]] = {}
+        for slow, fast in itertools.product(holding, counting):
+            if len(ends := _ends(steps[slow], steps[fast])) > np.count_nonzero(steps[slow]) / 2:
+                found.setdefault(tuple(ends), [slow, fast])
+        for fast in counting if not found else ():  # a count or a position that starts again
+            usual = np.median(steps[fast])
+            if (back := steps[fast] * usual < -2 * usual**2).any():
+                found.setdefault(tuple(np.flatnonzero(back) + 1), [fast, fast])
+        require(
+            len(found) <= 1,
+            f"the headers of {path} show lines in several ways; set `line_bytes` to one of "
+            f"{', '.join(map(str, found.values()))}, or to [] for a single line",
+        )
+        return next(((list(ends), f"bytes {pair}") for ends, pair in found.items()), ([], ""))
+
+
+def _is_steady(steps: np.ndarray) -> bool:
+    usual = np.median(abs(steps)) if len(steps) else 0
+    return bool(usual and np.mean(abs(abs(steps) - usual) <= usual / 4) > 0.6)
+
+
+def _ends(slow: np.ndarray, fast: np.ndarray) -> list[int]:
+    """Where `slow` steps and `fast` jumps or turns. On an oblique line it just goes on."""
+    if not slow.any():  # one number alone: it counts traces, or if it seldom steps, lines
+        changes = np.flatnonzero(fast)
+        return (changes + 1).tolist() if len(changes) < len(fast) / 3 else []
+    moves = np.flatnonzero(slow | fast)  # a gather has many traces at one place
+    slow, fast = slow[moves], fast[moves]
+    changes, usual = np.flatnonzero(slow), np.median(abs(fast[fast != 0]))
+    before, at, after = (fast[(changes + side).clip(0, len(fast) - 1)] for side in (-1, 0, 1))
+    turns = (before * at < 0) | (before * after < 0)
+    return (moves[changes[turns | (abs(at) > 2 * usual)]] + 1).tolist()

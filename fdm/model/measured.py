@@ -1,0 +1,152 @@
+"""From what a user has measured, as it is labelled, to observations on the model's grid."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fdm.errors import require
+from fdm.io.align import conform, converted, match
+from fdm.io.array import Array
+from fdm.io.readers import Input
+from fdm.io.stations import Stations, names_axes
+from fdm.model.observation import Correlated, Observation, numbers, several
+from fdm.posterior.operators import Blur, Downsample, Points
+from fdm.space.axis import Axis
+from fdm.space.layout import Layout, squeezed
+
+
+@dataclass
+class Placing:
+    """Puts values where an operator gives them. `grid` is the grid that was asked for."""
+
+    layout: Layout
+    grid: tuple[int, ...]
+    operator: Any
+
+    def open(self, source: Any) -> list[Array]:
+        return Input.of(source).open([name for name, _ in self.layout.variables], gaps=True)
+
+    def __call__(self, arrays: list[Array]) -> tuple[Axis | None, np.ndarray]:
+        """The axis of cases if they are a stack, and the values."""
+        layout, grids = self.layout, [self.layout.grid, self.grid]
+        if isinstance(self.operator, Downsample):
+            grids = [self.operator.coarse(layout, grid) for grid in grids]
+        elif isinstance(self.operator, Points):
+            units = layout.variables[0][1] * (len(layout.variables) == 1)
+            return None, _stacked([converted(one, units) for one in arrays])
+        elif not isinstance(self.operator, Blur | None):
+            # Its units are its own, and its values lie on the grid only if they say so.
+            if arrays[0].as_is or None in match(arrays[0].axes, layout.axes):
+                return None, _stacked(arrays)
+            arrays, grids = [replace(one, units="") for one in arrays], [*grids, arrays[0].shape]
+            layout = replace(layout, channels=1, channel_axis=None, variables=[["", ""]])
+            order = match(arrays[0].axes, layout.axes)
+            if len(squeezed(arrays[0].shape)) > len(order) or len(arrays) > 1:
+                layout = self.layout
+            grids[-1] = tuple(arrays[0].shape[k or 0] for k in order)
+        arrays = conform(arrays, layout, grids, gaps=True)
+        stacked = len(arrays[0].shape) > len(layout.shape()) - (len(arrays) > 1)
+        values = arrays[0][...]
+        if len(arrays) > 1:
+            values = np.stack(
+                [one[...] for one in arrays], (layout.channel_axis or 1) - 1 + stacked
+            )
+        if stacked and len(values) == 1:
+            return None, values[0]
+        return arrays[0].axes[0] if stacked else None, values
+
+    def like(self, arrays: list[Array], values: Any) -> list[Array]:
+        """`values` with the labels of `arrays`."""
+        whole = np.broadcast_to(values, (len(arrays), *arrays[0].shape))
+        return [replace(one, values=part) for one, part in zip(arrays, whole, strict=True)]
+
+    def deviations(self, arrays: list[Array]) -> np.ndarray:
+        """A difference of 1 degC is 1 K."""
+        with warnings.catch_warnings(action="ignore"):  # the values have had them
+            return self(arrays)[1] - self(self.like(arrays, 0.0))[1]
+
+    def noise(self, noise: Any, observed: list[Array]) -> np.ndarray:
+        """Noise without labels of its own has those of the observed values."""
+        if isinstance(noise, int | float):
+            return self.deviations(self.like(observed, noise))
+        arrays, shape = self.open(noise), (len(observed), *observed[0].shape)
+        arrays = [replace(one, units=one.units or observed[0].units) for one in arrays]
+        if not any(axis.stem for axis in arrays[0].axes):
+            values = _stacked(arrays)
+            for kept in shape, (shape[0], 1, *shape[2:]), (1,):
+                if squeezed(values.shape) == squeezed(kept):
+                    own = [replace(one, units=arrays[0].units) for one in observed]
+                    labelled = own if len(own) == 1 else observed
+                    return self.deviations(self.like(labelled, values.reshape(kept)))
+        return self.deviations(arrays)
+
+    def covariance(self, noise: Correlated, observed: list[Array]) -> Correlated:
+        """Between the values that are seen, in their new order and units."""
+        covariance = numbers(noise.covariance)
+        count = len(observed) * int(np.prod(observed[0].shape))
+        require(
+            covariance.shape == (count, count),
+            f"the noise's covariance has shape {covariance.shape}, for {count} values",
+        )
+        index = 1.0 + np.arange(count).reshape(len(observed), *observed[0].shape)
+        places = self.deviations(self.like([replace(one, units="") for one in observed], index))
+        seen = np.isfinite(self(observed)[1])
+        places, scale = places[seen].astype(int) - 1, self.noise(1, observed)[seen]
+        return Correlated(covariance[np.ix_(places, places)] * np.outer(scale, scale))
+
+
+def _stacked(arrays: list[Array]) -> np.ndarray:
+    shapes = {array.shape for array in arrays}
+    require(len(shapes) == 1, f"the arrays of {arrays[0].path} differ in shape: {sorted(shapes)}")
+    return np.stack([array[...] for array in arrays]) if len(arrays) > 1 else arrays[0][...]
+
+
+def _of_one_kind(
+    layout: Layout, grid: tuple[int, ...], observed: Any, noise: Any, operator: Any
+) -> tuple[Axis | None, list[Observation]]:
+    if isinstance(observed, pd.DataFrame) and names_axes(observed, layout):
+        observed = Stations(observed)
+    if isinstance(observed, Stations):
+        require(operator is None, "stations measure the field at their positions; give no operator")
+        times, cases = observed.read(layout, noise)
+        return times, [Observation(one.values, one.errors, Points(one.positions)) for one in cases]
+    require(observed is not None, "each operator needs its `observed` values")
+    require(noise is not None, "give `noise`, the observed values' standard deviation")
+    placing = Placing(layout, grid, operator)
+    axis, values = placing(arrays := placing.open(observed))
+    if isinstance(noise, Correlated):
+        require(axis is None, "with correlated noise, give one case and not a stack")
+        return None, [Observation(values, placing.covariance(noise, arrays), operator)]
+    noise = placing.noise(noise, arrays)
+    if axis is None:
+        return None, [Observation(values, noise, operator)]
+    noises = noise if noise.ndim == values.ndim else [noise] * len(values)
+    require(
+        len(noises) == len(values), f"there are {len(values)} cases, and noise for {len(noises)}"
+    )
+    return axis, [Observation(*pair, operator) for pair in zip(values, noises, strict=True)]
+
+
+def observations(
+    layout: Layout, grid: tuple[int, ...], observed: Any, noise: Any, operator: Any
+) -> tuple[Axis | None, list[list[Observation]]]:
+    """The axis of cases if there are several, and each case's observations of every kind."""
+    kinds = [
+        _of_one_kind(layout, grid, **one)
+        for one in several(operator, observed=observed, noise=noise)
+    ]
+    axes = [axis for axis, _ in kinds if axis]
+    require(
+        all(
+            (one.size, one.coordinates, one.labels)
+            == (axes[0].size, axes[0].coordinates, axes[0].labels)
+            for one in axes
+        ),
+        "the kinds of measurement have different times; give each the same, or only one",
+    )
+    count = axes[0].size if axes else 1
+    cases = [[found[k if axis else 0] for axis, found in kinds] for k in range(count)]
+    return (axes[0] if axes else None), cases
