@@ -5,17 +5,15 @@ It uses a GPU if there is one. `--root` is a folder with MNIST's idx files.
 
 import sys
 import tempfile
-import time
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import h5py
 import numpy as np
-import psutil
 import torch
+from benchmarks.files import files, lazy
 from benchmarks.inverse import inverse
+from benchmarks.timing import GPU, clock, command, seconds
 from jsonargparse import auto_cli
 from lightning import Callback, Trainer
 from mnist_quality import evaluations, quality, race, sweep
@@ -25,37 +23,8 @@ import fdm
 from fdm.cli.fit import parse
 from fdm.diffusion.steering import VIEWS
 
-GPU = torch.cuda.is_available()
 STRIDE = 10 if GPU else 1  # steps between readings of the clock, which waits for a GPU
 SAMPLES = 1024 if GPU else 64
-
-
-def clock() -> float:
-    if GPU:
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    times = []
-    for _ in range(repeats):
-        began = clock()
-        work()
-        times.append(clock() - began)
-    return min(times)
-
-
-def command(*arguments: object) -> tuple[float, float]:
-    """Seconds and peak gigabytes of one fdm command."""
-    began, peak = time.perf_counter(), 0
-    process = psutil.Popen([sys.executable, "-m", "fdm", *map(str, arguments)], stdout=sys.stderr)
-    while process.poll() is None:  # the kernel's own peak would include this process's memory
-        with suppress(psutil.Error):
-            peak = max(peak, process.memory_info().rss)
-        time.sleep(0.01)
-    if process.returncode:
-        sys.exit(f"fdm {arguments[0]} failed")
-    return time.perf_counter() - began, peak / 1e9
 
 
 class Stopwatch(Callback):
@@ -188,4 +157,4 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    auto_cli([quality, evaluations, race, sweep, speed, paper, memory, inverse])
+    auto_cli([quality, evaluations, race, sweep, speed, paper, memory, inverse, files, lazy])
