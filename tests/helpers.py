@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import segyio
 import torch
 from lightning import Callback
 
@@ -30,6 +31,16 @@ def smooth_fields(count, grid, seed=0):
     for axis in range(1, fields.ndim):
         fields = fields.cumsum(axis) / np.sqrt(fields.shape[axis])
     return fields.astype(np.float32)
+
+
+def write_segy(path, traces, headers):
+    spec = segyio.spec()
+    spec.format, spec.samples, spec.tracecount = 5, 4.0 * np.arange(traces.shape[1]), len(traces)
+    with segyio.create(path, spec) as file:
+        for k, trace in enumerate(traces):
+            file.trace[k] = trace.astype("f4")
+            file.header[k] = {byte: int(values[k]) for byte, values in headers.items()}
+    return path
 
 
 def fit_arguments(run, path, *options, steps=4):

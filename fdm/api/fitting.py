@@ -113,7 +113,6 @@ def fit(
     preview = copy.copy(built(Preview, preview or ({} if run or watched else {"num": 0})))
     if operator is not None or noise is not None:
         data = Simulated(data, operator, noise, simulations, workers, run)
-    recipe = module.recipe(data)  # which opens the data, before the run is begun
     saver.config = config = _config(module, data, options, run, config or {}) | {
         "preview": {name: getattr(preview, name) for name in ("num", "every", "steps")},
         "saving": {"seconds": saver.seconds, "patience": saver.patience},
@@ -121,7 +120,8 @@ def fit(
     }
     with _quiet(), ExitStack() as stack:
         saver.run = run or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        found = folder.find(saver.run, recipe)
+        # This opens the data, before the run is begun.
+        found = folder.find(saver.run, lambda earlier: module.recipe(data.continuing(earlier)))
         if found and folder.is_finished(saver.run, found[1], config):
             step = found[1]["global_step"]
             print(f"{run} is finished, at step {step}; train for more steps to extend it")

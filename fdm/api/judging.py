@@ -12,7 +12,8 @@ from fdm.classes import import_class, plain
 from fdm.data.arrays import Arrays
 from fdm.data.base import FieldData
 from fdm.data.batches import Split
-from fdm.data.fields import Fields, open_like
+from fdm.data.fields import Fields
+from fdm.data.held_out import open_like, require_unseen
 from fdm.errors import FdmError, first_line, require
 from fdm.evaluation.features import Name
 from fdm.evaluation.posteriors import calibrate
@@ -96,6 +97,8 @@ def evaluate(
     else:
         given = None if model.instrument else model.condition_layout
         unseen = open_like(model.layout, given, Input.of(held_out), Input.of(condition))
+    if examples and held_out is not None:
+        require_unseen(unseen, examples.train)
     require(len(unseen) >= 2, "there is one held-out example; judging needs at least two")
     if out:
         claim_folder(Path(out))
@@ -109,7 +112,16 @@ def evaluate(
             known = model.layout.from_file(model.sample(count, seed=seed)), None
         pairs, indices = (unseen.fields, unseen.conditions), spread_out(len(unseen), cases)
         report = ensemble_report(
-            model, calibrate(model, pairs, known, indices, num or 128, **options)
+            model,
+            calibrate(
+                model,
+                pairs,
+                known,
+                indices,
+                num or 128,
+                memory=examples.memory if examples else 0,
+                **options,
+            ),
         )
     else:
         usual = source.judged_samples if source else FieldData.judged_samples
@@ -166,7 +178,7 @@ def _training_data(
     except TypeError as error:
         raise FdmError(f"`data` does not fit this run: {first_line(error)}") from error
     require(
-        own_loader or data.examples.identity.items() <= recipe.items(),
+        own_loader or data.continuing(recipe).examples.identity.items() <= recipe.items(),
         "this is not the data that the run was trained on; to test on other data, pass `held_out`",
     )
     return data
@@ -182,7 +194,9 @@ def _judge_samples(
         return sample_report(model, samples, halves[0], halves[1], None)
     examples = source.examples
     alike = examples.validation if foreign else unseen
-    report = sample_report(model, samples, examples.train.fields, unseen.fields, alike.fields)
+    report = sample_report(
+        model, samples, examples.train.fields, unseen.fields, alike.fields, examples.memory
+    )
     if own := source.scores(samples):
         exact = source.scores(unseen.fields[spread_out(len(unseen), len(samples))])
         report.metrics |= {"data_scores": own, "data_scores_floor": exact}

@@ -14,12 +14,14 @@ from fdm.model.observation import Correlated
 from fdm.posterior.operators import Blur, Downsample, Matrix, Operator, Points
 
 
-def read_noise(noise: float | Path | None, covariance: Path | None, how: Reading) -> Any:
+def read_noise(
+    noise: float | Path | None, covariance: Path | None, how: Reading, key: str | None = None
+) -> Any:
     """A number stays as it is, and a file holds one for each value or for each pair of them."""
     if covariance:
         require(noise is None, "give either --noise or --noise_covariance")
         return Correlated(Input(covariance, how=how).values())
-    return Input(noise, how=how) if isinstance(noise, Path) else noise
+    return Input(noise, key, how, "noise_key") if isinstance(noise, Path) else noise
 
 
 @dataclass(kw_only=True)
@@ -33,6 +35,7 @@ class Measured:
     units: str | None = None
     mask: Path | None = None
     noise: float | Path | None = None
+    noise_key: str | None = None
     noise_covariance: Path | None = None
     blur: float | list[float] | None = None
     downsample: int | list[int] | None = None
@@ -49,12 +52,14 @@ class Measured:
                 set(columns) <= {"position", "value", "error", "time"},
                 f"--station_columns takes position, value, error and time, and not {[*columns]}",
             )
-            observed = Stations(self.stations, **columns, units=self.units, decimal=how.decimal)
+            observed = Stations(
+                self.stations, **columns, units=self.units, decimal=how.decimal, as_is=how.as_is
+            )
         choices = self.blur, self.downsample, self.points, self.matrix, self.operator
         return {
             "observed": observed,
             "mask": self.mask and Input(self.mask, how=how),
-            "noise": read_noise(self.noise, self.noise_covariance, how),
+            "noise": read_noise(self.noise, self.noise_covariance, how, self.noise_key),
             "operator": choose_operator(*choices, how),
         }
 

@@ -29,7 +29,7 @@ def sample(
     bf16: bool | None = None,
     batch_size: int | None = None,
     devices: int = 1,
-    condition: Path | None = None,
+    condition: float | list[float] | dict[str, float | str] | str | None = None,
     condition_key: str | list[str] | None = None,
     observed: Path | None = None,
     key: str | list[str] | None = None,
@@ -37,6 +37,7 @@ def sample(
     station_columns: dict[str, str | list[str]] | None = None,
     units: str | None = None,
     noise: float | Path | None = None,
+    noise_key: str | None = None,
     noise_covariance: Path | None = None,
     blur: float | list[float] | None = None,
     downsample: int | list[int] | None = None,
@@ -66,7 +67,8 @@ def sample(
         bf16: Run the network in bfloat16, which is faster and less reproducible.
         batch_size: Samples drawn at a time on each device.
         devices: GPUs to use, or threads without one.
-        condition: A file with one condition or a stack, for a model trained on pairs.
+        condition: For a model trained on pairs: a number, a list, a label, {NAME: VALUE}, or a
+            file with one condition or a stack.
         condition_key: The array in it. By default the name that training used, if it is there.
         observed: A file of measured values. NaN marks what was not measured.
         key: The array in it.
@@ -74,6 +76,7 @@ def sample(
         station_columns: Their names, if they are not found: '{value: NAME, time: NAME}'.
         units: Those of the measured values, if their file does not say: degC.
         noise: Their standard deviation in their units: a number, or a file with one for each.
+        noise_key: The array in that file.
         noise_covariance: A file with the covariance of the noise between the flattened values.
         blur: They are blurred by a Gaussian of this standard deviation, in training cells.
         downsample: They are means over blocks of this size.
@@ -95,7 +98,9 @@ def sample(
         langevin=langevin,
         bf16=bf16,
     )
-    options |= chosen(condition=condition and Input(condition, condition_key, how, "condition_key"))
+    is_file = isinstance(condition, str) and Path(condition).exists()
+    given = Input(condition, condition_key, how, "condition_key") if is_file else condition
+    options |= chosen(condition=given)
     first = Measured(
         observed=observed,
         key=key,
@@ -103,6 +108,7 @@ def sample(
         station_columns=station_columns,
         units=units,
         noise=noise,
+        noise_key=noise_key,
         noise_covariance=noise_covariance,
         blur=blur,
         downsample=downsample,

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from lightning.fabric.utilities.data import sized_len
 
+from fdm.data.batches import Split
 from fdm.data.fields import Fields
 from fdm.errors import require
 from fdm.model.fitting import examples_needed
@@ -32,7 +33,8 @@ class Arrays(Fields):
         """A path, a memory map or a DataArray may stand for a file."""
         names = [
             getattr(one, "filename", None) or getattr(one, "encoding", {}).get("source") or one
-            for one in self.given
+            for part in self.given
+            for one in (part if isinstance(part, list | tuple) else [part])
         ]
         return [
             *super().files(),
@@ -69,10 +71,12 @@ class Gathered(Arrays):
         )
         super().__init__(fields, conditions, channel_axis=channel_axis, batch_size=len(first[0]))
 
-    def partition(self, count: int) -> list[np.ndarray]:
+    def partition(self, whole: Split) -> list[np.ndarray]:
         """The user has made the split."""
-        return [np.arange(count)] * 3
+        return [np.arange(len(whole))] * 3
 
     def recipe(self) -> dict:
         """A loader may shuffle or augment, so only the shapes identify it."""
-        return {k: v for k, v in super().recipe().items() if k not in ("checksum", "split")}
+        return {
+            k: v for k, v in super().recipe().items() if k not in ("checksum", "split", "splitting")
+        }

@@ -13,6 +13,7 @@ from fdm.classes import defaults, plain
 from fdm.data.batches import Batches, Split
 from fdm.errors import require
 from fdm.model.instrument import Instrument
+from fdm.space.gaps import Gaps
 from fdm.space.layout import Layout
 
 HELD_OUT_BATCHES = 16
@@ -35,6 +36,8 @@ class Examples:
     notes: list[str] = field(default_factory=list)
     scale: float | None = None
     instrument: Instrument | None = None
+    gaps: Gaps | None = None
+    memory: int = 0  # examples that are this near each other are alike
 
 
 class Remembering(type):
@@ -56,6 +59,7 @@ class FieldData(LightningDataModule, metaclass=Remembering):
 
     judged_samples = 1000  # what an evaluation draws by default
     arguments: dict[str, Any]
+    earlier: dict | None = None  # the recipe of the run that this data is opened for
 
     def __init__(self, *, batch_size: int = 32, num_workers: int = 0) -> None:
         super().__init__()
@@ -70,6 +74,13 @@ class FieldData(LightningDataModule, metaclass=Remembering):
     @cached_property
     def examples(self) -> Examples:
         return self.open()
+
+    def continuing(self, recipe: dict | None) -> "FieldData":
+        """Split the examples as that run did, whatever the defaults are today."""
+        if recipe is not None and "examples" in vars(self) and self.recipe() != recipe:
+            del self.examples
+        self.earlier = recipe
+        return self
 
     def scores(self, samples: np.ndarray) -> dict[str, float]:
         """Figures that only this data set can compute, from (sample, channel, *grid)."""

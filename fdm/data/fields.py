@@ -3,13 +3,14 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from fdm.data.base import Examples, FieldData
 from fdm.data.batches import Split
-from fdm.data.patches import HELD_OUT, open_sections, split_patches
+from fdm.data.held_out import open_like, require_unseen
+from fdm.data.patches import open_sections, split_patches
 from fdm.data.sources import (
     EACH_FILE,
     Choice,
@@ -17,61 +18,19 @@ from fdm.data.sources import (
     conditions_of,
     describe,
     layout_of,
-    paired,
     precision,
     stacks,
 )
+from fdm.data.splits import Kind, fingerprints, memory, partition
 from fdm.errors import require
-from fdm.io.align import conform
 from fdm.io.array import IN_MEMORY, Array, Rows
 from fdm.io.readers import SEGY, Columns, Input, Keys, Reading
+from fdm.io.scan import require_no_mark
 from fdm.io.unpack import unpacked
-from fdm.space.layout import MAX_AXIS, Layout, squeezed
+from fdm.space.gaps import Gaps
+from fdm.space.layout import MAX_AXIS, Layout
 
 MIN_EXAMPLES = 4
-MAX_HELD_OUT = 2000
-
-
-def open_like(
-    layout: Layout,
-    condition_layout: Layout | None,
-    fields: Input,
-    condition: Input,
-    example_axis: Choice = None,
-) -> Split:
-    """More examples of a known layout. Their conditions may be in the same file."""
-
-    def aligned(source: Input, like: Layout) -> list[Array]:
-        arrays = source.open([name for name, _ in like.variables])
-        if example_axis is not None or len(source.paths()) > 1:
-            arrays = stacks(arrays, example_axis)[0]
-        arrays = conform(arrays, like)
-        shape = like.shape() if len(arrays) == 1 else like.grid
-        require(
-            squeezed(arrays[0].shape[1:]) == squeezed(shape),
-            f"{arrays[0]} has shape {arrays[0].shape}, and training's examples had {shape}",
-        )
-        return arrays
-
-    def rows(arrays: list[Array], like: Layout) -> Rows:
-        arrays = unpacked([paired(one, first[0], one.axes[1:]) for one in arrays])
-        for array in arrays:
-            _ = array.scan  # which refuses missing values
-        return Rows(arrays, like, np.arange(arrays[0].shape[0]))
-
-    found = Split(rows(first := aligned(fields, layout), layout))
-    if condition_layout is None:
-        require(
-            condition.source is None, "this model was not trained on pairs; leave out `condition`"
-        )
-        return found
-    if condition.source is None:
-        named = isinstance(fields.source, str | Path) or hasattr(fields.source, "data_vars")
-        in_same = named and (condition.key or condition_layout.variables[0][0] != "samples")
-        require(in_same, "held-out fields need their `condition`")
-        condition = replace(condition, source=fields.source)
-    found.conditions = rows(aligned(condition, condition_layout), condition_layout)
-    return found
 
 
 def _moved(
@@ -82,6 +41,28 @@ def _moved(
         return choice  # type: ignore[return-value]
     number = axis_number(stored, choice, option)
     return 0 if number == along else number + (along is None or number < along)
+
+
+def _gaps(rows: Rows) -> Gaps | None:
+    if not any(array.scan.missing for array in rows.arrays):
+        return None
+    for array in rows.arrays:
+        require(
+            array.scan.seen.any(),
+            f"{array} has no value that is not missing. {' '.join(array.notes)}",
+        )
+    seen = np.stack([array.scan.seen for array in rows.arrays]).reshape(1, *rows.layout.shape())
+    seen = rows.layout.from_file(seen)[0]
+    count = np.any([~np.isnan(one.scan.lows) for one in rows.arrays], 0).sum()
+    return Gaps(None if seen.all() else seen > 0, float(1 - seen[seen > 0].mean() / count))
+
+
+def _is_sweep(whole: Split) -> bool:
+    """In the order of a parameter, a block at the end would be a range never trained on."""
+    if whole.conditions is None or max(whole.conditions[np.arange(1)].shape[2:]) > 1:
+        return False
+    steps = np.diff(whole.conditions[np.arange(len(whole))], axis=0)
+    return bool((((steps >= 0).all(0) | (steps <= 0).all(0)) & steps.any(0)).any())
 
 
 class Fields(FieldData):
@@ -99,11 +80,15 @@ class Fields(FieldData):
         periodic: The axes of the array that are periodic. A whole circle of longitude is found.
         patch: Cut examples of this size from large sections or volumes.
         test_path: A file of test examples with the same keys, in place of a share of `path`.
+        split: Hold out "random" examples, or "blocks" at the end with a gap before them. By
+            default blocks if neighbouring examples are alike.
         header: Whether the first row of a CSV file is labels.
         index_column: Whether its first column is.
         columns: Its columns of values: names, wildcards, numbers from 1, or a range FIRST:LAST.
         decimal: Its decimal mark.
         line_bytes: The header bytes of a SEG-Y file's inline and crossline, or [] for one line.
+        missing: Values that mark a gap, such as -999, or [] if every value is real.
+        valid_range: Whether values outside a file's valid range are missing.
         sparse: The absent chunks of a Zarr store are zeros.
         as_is: Match the cells of several arrays by position, whatever their axes and units say.
     """
@@ -121,11 +106,14 @@ class Fields(FieldData):
         periodic: list[int | str] | None = None,
         patch: list[int] | None = None,
         test_path: Path | None = None,
+        split: Kind = "auto",
         header: bool | None = None,
         index_column: bool | None = None,
         columns: Columns = None,
         decimal: Literal[".", ","] | None = None,
         line_bytes: list[int] | None = None,
+        missing: float | list[float] | None = None,
+        valid_range: bool | None = None,
         sparse: bool = False,
         as_is: bool = False,
         **loading: Any,
@@ -135,19 +123,22 @@ class Fields(FieldData):
         self.path, self.test_path = Path(path or IN_MEMORY), test_path and Path(test_path)
         self.key, self.condition_key, self.patch = key, condition_key, patch
         self.channel_axis, self.condition_channel_axis = channel_axis, condition_channel_axis
-        self.example_axis, self.periodic = example_axis, periodic
+        self.example_axis, self.periodic, self.split = example_axis, periodic, split
+        require(split in get_args(Kind), f"`split` is {split!r}, not one of {get_args(Kind)}")
         self.how = Reading(
             header=header,
             index_column=index_column,
             columns=columns,
             decimal=decimal,
             line_bytes=line_bytes,
+            missing=missing,
+            valid_range=valid_range,
             sparse=sparse,
             as_is=as_is,
         )
 
     def inputs(self, fields: Any, condition: Any) -> tuple[Input, Input]:
-        own = Reading(sparse=self.how.sparse, as_is=self.how.as_is)  # the rest is of another table
+        own = replace(self.how, header=None, index_column=None, columns=None)  # of another table
         return Input(fields, self.key, self.how), Input(
             condition, self.condition_key, own, "condition_key"
         )
@@ -163,10 +154,44 @@ class Fields(FieldData):
             f"{self.path} holds {count} example{'s' * (count > 1)} and training needs "
             f"{MIN_EXAMPLES}; set `example_axis`, or to cut many from one section `patch`",
         )
-        parts = [self._select(whole, indices) for indices in self.partition(count)]
+        if self.how.missing is None and self.earlier is None:
+            for array in whole.fields.arrays:
+                require_no_mark(array)
+        self.splitting = self._splitting(whole)
+        rows = self.partition(whole)
+        parts, gap = [self._select(whole, one) for one in rows], (self.splitting or {}).get("gap")
         if self.test_path:
             parts[2] = self.open_test(self.test_path, examples)
-        return replace(examples, train=parts[0], validation=parts[1], test=parts[2])
+            require_unseen(parts[2], parts[0])
+        notes = [f"Neighbours are alike, so the last examples are held out, {gap} apart"] * bool(
+            gap
+        )
+        if unused := count - len({*np.concatenate(rows)}):
+            notes.append(
+                f"{unused:,} examples lie in those gaps or have no value, and are left out"
+            )
+        return replace(
+            examples,
+            train=parts[0],
+            validation=parts[1],
+            test=parts[2],
+            identity=examples.identity | ({"splitting": self.splitting} if self.splitting else {}),
+            notes=examples.notes + notes,
+            gaps=_gaps(whole.fields),
+            memory=gap or 0,
+        )
+
+    def _splitting(self, whole: Split) -> dict | None:
+        """None for a run of format 2, which split its rows at random."""
+        if self.earlier is not None and self.split == "auto":
+            return self.earlier.get("splitting")
+        gap = None
+        if self.split != "random":
+            gap = memory(whole.fields, whole.fields[np.arange(1)].size)
+        if self.split == "auto" and (not gap or _is_sweep(whole)):
+            gap = None
+        test = (self.earlier or {}).get("splitting", {}).get("test", not self.test_path)
+        return {"gap": gap, "test": test}
 
     def open_test(self, path: Path, examples: Examples) -> Split:
         require(not self.patch, "a test file does not work with `patch`")
@@ -174,13 +199,18 @@ class Fields(FieldData):
         test = open_like(*layouts, *self.inputs(path, None), self.example_axis)
         return self._select(test, self.test_rows(path, len(test)))
 
-    def partition(self, count: int) -> list[np.ndarray]:
-        """Training, validation and test rows: a fixed random split."""
-        held_out = min(MAX_HELD_OUT, max(1, round(HELD_OUT * count)))
-        test, validation, train = np.split(
-            np.random.default_rng(0).permutation(count), [held_out, 2 * held_out]
+    def partition(self, whole: Any) -> list[np.ndarray]:
+        """Training, validation and test rows."""
+        if self.splitting is None:
+            return partition(np.arange(len(whole)), None, True)
+        valued = np.any([~np.isnan(one.scan.lows) for one in whole.fields.arrays], 0)
+        marks, rows = fingerprints(whole.fields), np.flatnonzero(valued)
+        groups = np.where(marks == 0, np.arange(len(marks)), marks)[rows]
+        require(
+            (count := len(np.unique(groups))) >= MIN_EXAMPLES,
+            f"{self.path} has {count} distinct examples, and training needs {MIN_EXAMPLES}",
         )
-        return [np.sort(train), np.sort(validation), np.sort(test)]
+        return [rows[one] for one in partition(groups, **self.splitting)]
 
     def test_rows(self, path: Path, count: int) -> np.ndarray:
         return np.arange(count)
@@ -189,7 +219,7 @@ class Fields(FieldData):
         stacks: list[Any] = [whole.fields, whole.conditions]
         return Split(*(replace(rows, indices=indices) for rows in stacks if rows is not None))
 
-    def _open(self, source: Input, condition: Input) -> tuple[Split, Examples]:
+    def _open(self, source: Input, condition: Input) -> tuple[Any, Examples]:
         require(
             self.path.suffix.lower() not in SEGY,
             f"{self.path} holds seismic sections; cut examples from them with `patch=[64,64]`",
@@ -224,6 +254,8 @@ class Fields(FieldData):
         whole = Split(Rows(arrays[:count], layout, everything))
         if condition_layout:
             whole.conditions = Rows(arrays[count:], condition_layout, everything)
+        for array in arrays[count:]:
+            array.require_whole("a condition must be whole")
         return whole, Examples(
             layout=layout,
             condition_layout=condition_layout,
@@ -265,8 +297,11 @@ class Fields(FieldData):
         require(max(patch) <= MAX_AXIS, f"a patch can have at most {MAX_AXIS} cells on an axis")
         source = self.inputs(*self.given)[0]
         sections, notes = open_sections(source, patch, self.example_axis)
-        train, validation, test = split_patches(sections, patch)
+        released = self.earlier is not None and "splitting" not in self.earlier
+        train, validation, test = split_patches(sections, patch, released)
         arrays = list({id(section.array): section.array for section in sections}.values())
+        for array in arrays if self.how.missing is None and self.earlier is None else ():
+            require_no_mark(array)
         name = arrays[0].name if len(arrays) == 1 else ""
         layout = Layout(
             axes=train.axes(),
@@ -281,10 +316,13 @@ class Fields(FieldData):
             train=Split(train),
             validation=Split(validation),
             test=Split(test),
-            identity={"checksum": [array.scan.checksum for array in arrays]},
+            identity={"checksum": [array.scan.checksum for array in arrays]}
+            | ({} if released else {"splitting": "regions"}),
+            gaps=Gaps(None, train.missing) if train.missing else None,
             notes=[
                 *describe(arrays),
                 *notes,
+                *train.notes,
                 f"{len(sections)} sections of {cells:,} cells in all; training patches overlap "
                 "each other, but no held-out patch",
             ],

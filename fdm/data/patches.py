@@ -9,15 +9,18 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fdm.data.sources import Choice, axis_number, example_axis, examples_first
+from fdm.data.splits import HELD_OUT
 from fdm.errors import FdmError, require
 from fdm.io.align import as_volume, converted, oriented
-from fdm.io.array import CHUNK, Array
+from fdm.io.array import Array
 from fdm.io.readers import SEGY, Input
+from fdm.io.scan import CHUNK
 from fdm.io.unpack import unpacked
 from fdm.space.axis import OFFSET, Axis
 
-HELD_OUT = 0.15  # the share for validation, and again for testing
 MAX_PATCHES = 2**20
+LEAST_KNOWN = 0.3  # of a patch with gaps
+CROSSING = 0.2  # the sine of the angle between two lines that are not parallel
 
 
 @dataclass
@@ -35,13 +38,26 @@ class Section:
         return self.array[self.leading + index]
 
     @cached_property
-    def live(self) -> np.ndarray:
-        """Which traces are alive. A trace runs along the first axis; a dead one is all zero."""
-        live = np.zeros(self.shape[1:], bool)
-        step = max(1, CHUNK // live.size)
-        for start in range(0, self.shape[0], step):
-            live |= self[slice(start, start + step),].any(0)
-        return live
+    def zeros(self) -> np.ndarray:
+        """How many each trace has. A trace runs along the first axis."""
+        step = max(1, CHUNK // math.prod(self.shape[1:]))
+        parts = (self[slice(start, start + step),] for start in range(0, self.shape[0], step))
+        return np.asarray(sum((part == 0).sum(0) for part in parts))
+
+    def known(self, corners: np.ndarray, patch: list[int], dead: np.ndarray) -> np.ndarray:
+        """The share of each patch's cells that have a value, from a table of running sums."""
+        if self.array.scan.missing:
+            cells = np.isfinite(self[()]) & ~dead
+        elif len(patch) > 1:
+            cells, corners, patch = ~dead, corners[:, 1:], patch[1:]
+        else:
+            return np.full(len(corners), float(not dead))
+        sums = np.pad(cells, (1, 0)).astype(np.int32)
+        for axis in range(sums.ndim):
+            sums.cumsum(axis, out=sums)
+        ends = np.array([*np.ndindex(*[2] * sums.ndim)])
+        terms = [(-1) ** (end == 0).sum() * sums[*(corners + end * patch).T] for end in ends]
+        return np.sum(terms, 0) / math.prod(patch)
 
 
 @dataclass
@@ -51,6 +67,9 @@ class Patches:
     sections: list[Section]
     patch: tuple[int, ...]
     corners: np.ndarray
+    missing: float = 0.0  # the share of their cells
+    dead: list[np.ndarray] | None = None  # each section's traces that are gaps
+    notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.corners)
@@ -60,6 +79,11 @@ class Patches:
             self.sections[number][tuple(map(slice, corner, np.add(corner, self.patch)))]
             for number, *corner in self.corners[indices]
         ]
+        for one, (number, _, *corner) in zip(cut, self.corners[indices], strict=True):
+            if self.dead:
+                one[:, self.dead[number][*map(slice, corner, np.add(corner, self.patch[1:]))]] = (
+                    np.nan
+                )
         return np.stack(cut)[:, None]
 
     def axes(self) -> list[Axis]:
@@ -120,44 +144,76 @@ def open_sections(
         notes.append(
             f"{small:,} of {len(sections):,} sections are smaller than the patch, and left out"
         )
-    if dead := sum(int((~one.live).sum()) for one in fitting):
-        notes.append(f"{dead:,} traces are dead or all zero; patches that hold one are left out")
     return fitting, notes
 
 
-def split_patches(sections: list[Section], patch: list[int]) -> list[Patches]:
+def dead_traces(sections: list[Section], always: bool) -> list[np.ndarray]:
+    """Those that are all zero, unless zero is an ordinary value of the data, as it is of rain."""
+    dead = [one.zeros == one.shape[0] for one in sections]
+    elsewhere = sum(int(one.zeros[~gone].sum()) for one, gone in zip(sections, dead, strict=True))
+    signed = any(
+        one.array.scan.low < -0.1 * one.array.scan.high or one.array.places is not None
+        for one in sections
+    )
+    ordinary = not signed and elsewhere > 0.01 * sum(math.prod(one.shape) for one in sections)
+    return [one & (always or not ordinary) for one in dead]
+
+
+def grounds(sections: list[Section]) -> list[np.ndarray] | None:
+    """For lines that cross: each trace's split, by its place along the survey's longest side."""
+    places = [one.array.places for one in sections if one.array.places is not None]
+    if len(places) < len(sections) or len(sections[0].shape) != 2:
+        return None
+    ways = np.array([one[-1] - one[0] for one in places], float)
+    ways /= np.linalg.norm(ways, axis=1, keepdims=True).clip(1e-9)
+    if abs(ways @ ways[0, ::-1].dot([[1, 0], [0, -1]])).max() < CROSSING:
+        return None
+    whole = np.concatenate(places).astype(float)
+    side = np.linalg.eigh(np.cov(whole.T))[1][:, -1]
+    side *= np.sign(side[abs(side).argmax()])
+    edges = np.quantile(whole @ side, [1 - 2 * HELD_OUT, 1 - HELD_OUT])
+    return [np.digitize(one @ side, edges) for one in places]
+
+
+def split_patches(
+    sections: list[Section], patch: list[int], released: bool = False, whole: bool = False
+) -> list[Patches]:
     """Training, validation and test patches. Only training patches overlap each other.
 
     Every section is cut across at the same places, so parallel lines hold out the same ground.
-    Sections too small for that are shared out whole.
+    Sections too small for that are shared out whole. Patches with gaps are used if they are the
+    most, unless all must be `whole`. With `released` it splits as format 2 did.
     """
-    shapes = np.array([section.shape for section in sections])
-    live = [section.live for section in sections]
-    extent = shapes.max(0)
+    shapes, dead = np.array([one.shape for one in sections]), dead_traces(sections, released)
+    extent, ground = shapes.max(0), None if released else grounds(sections)
     if len(patch) > 1:  # dead traces at the end must not use up the test region
-        extent[-1] = max(np.nonzero(alive)[-1].max(initial=0) + 1 for alive in live)
+        extent[-1] = max(np.nonzero(~one)[-1].max(initial=0) + 1 for one in dead)
     spacing = (shapes.prod(1).sum() / MAX_PATCHES) ** (1 / len(patch))
     dense = [max(size // 16, math.ceil(spacing)) for size in patch]
 
-    def cut(numbers: np.ndarray, axis: int, low: int, high: int, stride: list[int]) -> Patches:
-        corners = [np.empty((0, len(patch) + 1), int)]
+    def cut(
+        part: int, numbers: np.ndarray, axis: int, low: int, high: int
+    ) -> tuple[np.ndarray, ...]:
+        """The corners, and the share of each patch that is known."""
+        corners, shares = [np.empty((0, len(patch) + 1), int)], [np.empty(0)]
         for number in numbers:
             ranges = [(0, size) for size in shapes[number]]
             ranges[axis] = (low, min(high, shapes[number][axis]))
             starts = [
                 np.arange(first, last - size + 1, step)
-                for (first, last), size, step in zip(ranges, patch, stride, strict=True)
+                for (first, last), size, step in zip(
+                    ranges, patch, patch if part else dense, strict=True
+                )
             ]
             found = np.stack(np.meshgrid([number], *starts, indexing="ij"), -1)
             found = found.reshape(-1, len(patch) + 1)
-            if len(patch) > 1:
-                windows = sliding_window_view(live[number], patch[1:])
-                whole = np.asarray(windows.all(tuple(range(1 - len(patch), 0))))
-                found = found[whole[tuple(found[:, 2:].T)]]
-            else:
-                found = found[: len(found) * bool(live[number])]
+            if ground:
+                found = found[
+                    sliding_window_view(ground[number] == part, patch[1])[found[:, 2]].all(1)
+                ]
             corners.append(found)
-        return Patches(sections, tuple(patch), np.concatenate(corners))
+            shares.append(sections[number].known(found[:, 1:], patch, dead[number]))
+        return np.concatenate(corners), np.concatenate(shares)
 
     everything = np.arange(len(sections))
     plans = []
@@ -168,15 +224,21 @@ def split_patches(sections: list[Section], patch: list[int]) -> list[Patches]:
     count = max(1, int(HELD_OUT * len(sections)))
     groups = np.split(everything, [max(0, len(sections) - 2 * count), len(sections) - count])
     plans.insert(1, [(group, 0, 0, extent[0]) for group in groups])
-    for plan in plans:
+    for plan in [[(everything, 0, 0, extent[0])] * 3] if ground else plans:
         if plan[0][3] < patch[plan[0][1]]:
             continue
-        parts = [
-            cut(*region, step) for region, step in zip(plan, (dense, patch, patch), strict=True)
-        ]
-        if len(parts[0]) >= 2 and all(len(part) for part in parts):
-            return parts
+        parts = [cut(part, *region) for part, region in enumerate(plan)]
+        complete, usable = ((parts[0][1] >= least).sum() for least in (1, LEAST_KNOWN))
+        for least in [1] if released or whole else [1, LEAST_KNOWN][int(2 * complete < usable) :]:
+            kept = [corners[shares >= least] for corners, shares in parts]
+            if len(kept[0]) >= 2 and all(map(len, kept)):
+                shares = parts[0][1]
+                missing = max(float(1 - shares[shares >= least].mean()), 1e-6 * (least < 1))
+                lost = f"{(shares < least).mean():.0%} of the patches have dead traces or gaps"
+                notes = (f"{lost}, and are left out",) * bool((shares < least).any())
+                gaps = dead if least < 1 and len(patch) > 1 else None
+                return [Patches(sections, tuple(patch), one, missing, gaps, notes) for one in kept]
     raise FdmError(
         f"{sections[0].array} has no room for separate training, validation and test patches of "
-        f"{patch} without dead traces; choose a smaller patch"
+        f"{patch} without dead traces or gaps; choose a smaller patch"
     )

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 
 from fdm.data.base import Examples
+from fdm.data.batches import Split
 from fdm.data.fields import Fields
 from fdm.errors import require
 
@@ -50,10 +51,10 @@ class Seismic(Fields):
         ]
         return replace(examples, layout=replace(layout, axes=axes, picture="seismic", depth_axis=1))
 
-    def partition(self, count: int) -> list[np.ndarray]:
+    def partition(self, whole: Split) -> list[np.ndarray]:
         split = stored_split(self.path)
         if split is None:
-            return super().partition(count)
+            return super().partition(whole)
         parts = [np.flatnonzero(split == part) for part in range(3)]
         require(len(parts[0]), f"{self.path} holds only test pairs; pass it as the test_path")
         return parts

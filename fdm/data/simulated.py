@@ -62,9 +62,16 @@ class Simulated(FieldData):
         self.count, self.workers, self.folder = simulations, workers, folder
         self.source, self.files = data.source, data.files  # type: ignore[method-assign]
 
+    def continuing(self, recipe: dict | None) -> FieldData:
+        self.data.continuing(recipe)
+        return self
+
     def open(self) -> Examples:
         examples, layout = self.data.examples, self.data.examples.layout
         require(not examples.condition_layout, "give either a condition or an `operator`")
+        require(
+            not (examples.gaps and examples.gaps.share), "a simulator needs examples without gaps"
+        )
         splits = examples.train, examples.validation, examples.test
         counts = self.count, HELD_OUT, HELD_OUT
         first = torch.from_numpy(examples.train.fields[np.arange(2)]).double()
@@ -78,7 +85,7 @@ class Simulated(FieldData):
         values = errors.whiten(torch.from_numpy(self._values(forward, fields, probed)))
         values += torch.from_numpy(np.random.default_rng(0).standard_normal(values.shape))
 
-        x, trained = torch.from_numpy(fields), len(parts[0])
+        x, trained = torch.from_numpy(fields).nan_to_num(), len(parts[0])
         scale = x[:trained].transpose(0, 1).flatten(1).std(1).clamp(min=1e-300)
         scale = scale.double().repeat_interleave(layout.size // layout.channels)
         ridge, left_out = fit_ridge(values[:trained], x[:trained].flatten(1) / scale)

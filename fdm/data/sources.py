@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fdm.errors import require
-from fdm.io.align import align, coordinates_in, match
+from fdm.io.align import EXAMPLES, align, coordinates_in, match
 from fdm.io.array import Array
 from fdm.io.lazy import Joined
 from fdm.space.axis import Axis
@@ -14,6 +14,7 @@ from fdm.space.layout import Layout
 
 Choice = int | str | None
 EACH_FILE = "file"
+SHORT = 12  # an axis of at most this size may hold channels
 
 
 def axis_number(array: Array, choice: int | str, option: str) -> int:
@@ -36,13 +37,26 @@ def example_axis(array: Array, channels: int | None = None) -> int:
             f"the examples of {array} could lie along {first} or {other}; set `example_axis`",
         )
         return roles.index("N")
-    spatial = array.axes[0].role in ("X", "Y", "Z") or array.shape[0] == 1
-    return roles.index("T") if spatial and "T" in roles else 0
+    if "T" in roles and (array.axes[0].role in ("X", "Y", "Z") or array.shape[0] == 1):
+        return roles.index("T")
+    others = [
+        k for k, role in enumerate(roles) if not role and array.shape[k] > 1 and k != channels
+    ]
+    if roles[0] in ("X", "Y") and {"X", "Y"} <= set(roles) and len(others) == 1:
+        return others[0]  # and not across a map
+    require(
+        roles[0] or len(roles) < 3 or " since " not in array.axes[-1].units or any(roles[:-1]),
+        f"the examples of {array} could lie along its first axis or {array.axes[-1].name}; set "
+        "`example_axis`",
+    )
+    return 0
 
 
 def examples_first(array: Array, number: int | None) -> Array:
     """None makes the whole array one example."""
-    return array.arranged([number, *(k for k in range(len(array.shape)) if k != number)])
+    order = [number, *(k for k in range(len(array.shape)) if k != number)]
+    times = [axis for axis in array.scalars if axis.role == "T" and number is None]
+    return array.arranged(order, axes=[times[0], *array.axes] if times else None)
 
 
 def stacks(
@@ -121,9 +135,9 @@ def _joined(parts: list[Array]) -> Array:
 def paired(array: Array, other: Array, axes: list[Axis], **options: bool | None) -> Array:
     """`array` with the examples of `other` in their order, and then `axes`."""
     ours, theirs = other.axes[0], array.axes[0]
-    renamed = replace(array, axes=[replace(theirs, name="example"), *array.axes[1:]])
+    renamed = replace(array, axes=[replace(theirs, name=EXAMPLES), *array.axes[1:]])
     comparable = theirs.stem == ours.stem or theirs.role == ours.role
-    first = replace(ours, name="example") if comparable else Axis(size=ours.size, name="example")
+    first = replace(ours, name=EXAMPLES) if comparable else Axis(size=ours.size, name=EXAMPLES)
     found = align(renamed, [first, *axes], **options)  # type: ignore[arg-type]
     require(
         found.shape[0] == ours.size and len(found.shape) == len(axes) + 1,
@@ -175,7 +189,7 @@ def layout_of(arrays: list[Array], channel_axis: int | None, option: str) -> Lay
             axis
             for axis, size in enumerate(shape)
             if axis
-            and (size <= 4 or (size <= 12 and 4 * size <= sorted(shape[1:])[1]))
+            and (size <= 4 or (size <= SHORT and 4 * size <= sorted(shape[1:])[1]))
             and (size == 1 or first.axes[axis].role not in ("X", "Y"))
         ]
         ones = [axis for axis in short if shape[axis] == 1]
@@ -205,10 +219,28 @@ def conditions_of(
     first, option = arrays[0], "condition_channel_axis"
     matched = [] if first.as_is else match(first.axes[1:], target.axes)
     spare = [k + 1 for k in range(len(first.shape) - 1) if k not in matched]
-    if channel_axis is None and len(first.shape) - 1 <= len(target.axes):
+    if (
+        channel_axis is None
+        and len(first.shape) == 2
+        and 1 not in [k + 1 for k in matched if k is not None]
+    ):
+        table, size = first.axes[1].labels, first.shape[1]
+        require(
+            table or not 1 < size <= SHORT or size == target.grid[-1] or len(arrays) > 1,
+            f"the condition {first} could be {size} numbers or a profile along the last axis; set "
+            f"`{option}` to 1 for numbers, or to 0 for a profile",
+        )
+        channel_axis = int(bool(table) and size != target.grid[-1])
+    elif channel_axis is None and len(first.shape) - 1 <= len(target.axes):
         channel_axis = 0
     elif channel_axis is None:
         channel_axis = spare[0] if len(spare) == 1 else target.channel_axis
+    if channel_axis and len(arrays) == 1 and not first.axes[channel_axis].stem:
+        axes = [
+            replace(one, name="channel") if k == channel_axis else one
+            for k, one in enumerate(first.axes)
+        ]
+        arrays = [replace(first, axes=axes, as_is=False)]
     own = layout_of(arrays, channel_axis, option)
     missing = len(target.axes) - len(own.axes)
     require(missing >= 0, f"the condition {first} has more axes than the target")

@@ -111,17 +111,21 @@ class Process(nn.Module):
         steering = sig * (self.mean + u * (narrow - 1) * z) / total
         return steering, torch.sqrt(sig**2 * self.variance + (u * narrow) ** 2) / total
 
-    def loss(self, steering: Tensor, y: Tensor, tau: Tensor, eps: Tensor) -> Tensor:
+    def loss(
+        self, steering: Tensor, y: Tensor, tau: Tensor, eps: Tensor, total: Callable | None = None
+    ) -> Tensor:
         """The loss (6) of each example. A Gaussian no wider than the reference scores 1.
 
-        Each mode is weighted so that all send the network gradients of one size.
+        Each mode is weighted so that all send the network gradients of one size. `total` stands
+        for the sum of the weighted errors' squares.
         """
         u, sig = self.scales(tau)
         scale = self.gaussian(y.new_zeros(()), tau)[1]
         unavoidable = torch.sqrt(self.variance / (u**2 * self.variance + sig**2))
         w = self.weights(tau)
-        error = (steering - (sig * y - u * eps)) ** 2 * (w / (scale * unavoidable))
-        return error.flatten(1).sum(1) / w.flatten(1).sum(1)
+        error, weight = steering - (sig * y - u * eps), w / (scale * unavoidable)
+        squares = total(error * weight.sqrt()) if total else (error**2 * weight).flatten(1).sum(1)
+        return squares / w.flatten(1).sum(1)
 
     def stretch(self, tau: Tensor) -> Tensor:
         """log tau, drawn out where data far wider than the reference sinks into the noise.

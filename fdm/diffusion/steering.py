@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fdm.diffusion.basis import Basis
+from fdm.diffusion.correlations import correlated_steering
 from fdm.diffusion.process import Process, Steering
 from fdm.errors import require
 
@@ -36,10 +37,13 @@ class LearnedSteering(nn.Module):
     """F = a Gaussian's steering + a scale times the network.
 
     A network class with `spectral = True` gets whitened coefficients. Any other gets fields on a
-    working grid, about the mean `centre`. `context` holds the coefficients of a condition.
+    working grid, about the mean `centre`. `context` holds the coefficients of a condition. The
+    Gaussian has independent modes, unless it is given `correlations`.
     """
 
     centre: Tensor
+    correlations: Tensor | None
+    rest: Tensor
 
     def __init__(
         self,
@@ -49,11 +53,14 @@ class LearnedSteering(nn.Module):
         *,
         centre: Tensor,
         context_channels: int = 0,
+        correlations: Tensor | None = None,
+        rest: Tensor | None = None,
         **init_args: object,
     ) -> None:
         super().__init__()
         self.process, self.basis = process, basis
-        self.register_buffer("centre", centre, persistent=False)
+        for name, value in {"centre": centre, "correlations": correlations, "rest": rest}.items():
+            self.register_buffer(name, value, persistent=False)
         self.spectral = getattr(getattr(network, "func", network), "spectral", False)
         channels, *band = process.c.shape
         self.grid = tuple(band if self.spectral else map(working_size, band))
@@ -75,6 +82,9 @@ class LearnedSteering(nn.Module):
         u, sig = process.scales(tau)
         spread = torch.sqrt(u**2 * process.variance + sig**2)
         x = (z - u * process.mean) / spread
+        (gaussian, scale), estimate = process.gaussian(z, tau), None
+        if self.correlations is not None:
+            gaussian, estimate = correlated_steering(process, self.correlations, self.rest, z, tau)
         if not self.spectral:
             # The part of each mode that is signal: white, and halfway to the data's colour.
             signal = u * process.variance.sqrt() / spread
@@ -83,9 +93,9 @@ class LearnedSteering(nn.Module):
             filters = (signal * colour, signal)
             norms = [f.square().sum(axes, keepdim=True).sqrt() + 1e-6 for f in filters]
             # And the field itself, as a Gaussian would denoise it: thresholds act on its values.
-            estimate = self.centre + process.c.sqrt() * (
-                process.mean + signal * process.variance.sqrt() * x
-            )
+            if estimate is None:
+                estimate = process.mean + signal * process.variance.sqrt() * x
+            estimate = self.centre + process.c.sqrt() * estimate
             x = torch.cat(
                 [estimate, *(x * (f / norm) for f, norm in zip(filters, norms, strict=True))], 1
             )
@@ -105,7 +115,6 @@ class LearnedSteering(nn.Module):
             w = process.weights(tau) + 1e-12
             count = w.sum(axes, keepdim=True) / w.square().sum(axes, keepdim=True).sqrt()
             out = count * self.basis.analyze(out, z.shape[2:])
-        gaussian, scale = process.gaussian(z, tau)
         return gaussian + scale * out
 
     def bind(self, context: Tensor | None = None, *, bf16: bool = False) -> Steering:

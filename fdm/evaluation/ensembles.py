@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.fft import dctn
 
+from fdm.evaluation.uncertainty import UNDECIDED, standard_error, verdict
+
 LEVELS = (0.5, 0.9)
 KEPT = 4  # members kept for pictures, and cases
 BINS = 20
@@ -50,11 +52,24 @@ def coverage(
 
 
 class Calibration:
-    """Scores over cases. With several channels, each is divided by its `scale` first."""
+    """Scores over cases, on the cells that the truth has.
 
-    def __init__(self, scale: np.ndarray | None = None, depth_axis: int = 0) -> None:
+    With several channels, each is divided by its `scale` first. Cells count by their `areas`.
+    Errors are relative to the truth's distance from the `centre`. Cases less than `stride` apart
+    may be correlated.
+    """
+
+    def __init__(
+        self,
+        scale: np.ndarray | None = None,
+        depth_axis: int = 0,
+        areas: np.ndarray | float = 1.0,
+        centre: np.ndarray | float = 0.0,
+        stride: int = 1,
+    ) -> None:
         self.scale = scale if scale is not None and len(scale) > 1 else None
         self.depth_axis, self.members = depth_axis, 0
+        self.areas, self.centre, self.stride = areas, centre, stride
         self.rows: dict[str, list[float]] = defaultdict(list)
         self.histogram, self.cases = np.zeros(BINS), list[Case]()
         self.joint: list[np.ndarray] = []  # of each case: each octave's coverage and error
@@ -65,13 +80,14 @@ class Calibration:
         """One case. `batches` yields its members, (member, channel, *grid)."""
         truth = truth.astype(float)
         total, square, absolute, pairs, below, ties, under, power = np.zeros((8, *truth.shape))
-        live, unit = np.ones(len(truth), bool), np.ones((len(truth),) + (1,) * (truth.ndim - 1))
+        live, unit = np.isfinite(truth), np.ones((len(truth),) + (1,) * (truth.ndim - 1))
         if self.scale is not None:
-            live, unit = self.scale.ravel() > 0, np.where(self.scale > 0, self.scale, 1)
+            live, unit = live & (self.scale > 0), np.where(self.scale > 0, self.scale, 1)
         count, pair_count, draws, lines = 0, 0, list[np.ndarray](), []
         held = np.empty((0, *truth.shape))
         for batch in batches:
-            error = batch - truth
+            live &= np.isfinite(batch[0])
+            error = np.where(live, batch - truth, 0)
             total, square = total + error.sum(0), square + (error**2).sum(0)
             absolute += abs(error).sum(0)
             below, ties = below + (error < 0).sum(0), ties + (error == 0).sum(0)
@@ -87,15 +103,24 @@ class Calibration:
         bias = total / count
         variance = np.maximum(square - count * bias**2, 0) / (count - 1)
         if len(self.cases) < KEPT:
-            pictures = truth + bias, np.sqrt(variance), np.array(draws), np.concatenate(lines)
+            pictures = (
+                truth + bias,
+                np.sqrt(variance) + 0 * truth,
+                np.array(draws),
+                np.concatenate(lines),
+            )
             self.cases.append(Case(truth, given, *pictures))
         self.members = count
 
         def mean(values: np.ndarray, power: int = 1) -> float:
-            return float((values / unit**power)[live].mean())
+            return float(
+                np.average((values / unit**power)[live], weights=(self.areas * live)[live])
+            )
 
         row = {
-            "relative_error": math.sqrt(mean(bias**2, 2) / max(mean(truth**2, 2), 1e-300)),
+            "relative_error": math.sqrt(
+                mean(bias**2, 2) / max(mean(np.nan_to_num(truth - self.centre) ** 2, 2), 1e-300)
+            ),
             "mean_absolute_error": mean(abs(bias)),
             "mean_deviation": mean(np.sqrt(variance)),
             "crps": mean(absolute / count - pairs / pair_count / 2),
@@ -105,7 +130,7 @@ class Calibration:
         }
 
         def share(low: float, high: float) -> float:
-            return float(coverage(below[live], ties[live], count, low, high).mean())
+            return mean(coverage(below, ties, count, low, high), 0)
 
         for level in LEVELS:
             row[f"coverage_{level:.0%}"[:-1]] = share((1 - level) / 2, (1 + level) / 2)
@@ -135,14 +160,23 @@ class Calibration:
         found: dict = {"cases": len(error), "members": self.members}
         for name, values in rows.items():
             found[name] = float(values.mean())
-            found[f"{name}_error"] = float(values.std(ddof=1)) / math.sqrt(len(values))
-        doubt = 2 * found["spread_over_error_error"]
+            found[f"{name}_error"] = standard_error(values, self.stride)
+        ranges = {
+            "bias": (-0.2 * rms, 0.2 * rms),
+            "spread_over_error": (0.85, 1.15),
+            "joint_coverage_90": (0.85, 0.95),
+        }
+        bias, spread, joint = (
+            verdict(found[name], found[f"{name}_error"], len(error) // self.stride, *limits)
+            for name, limits in ranges.items()
+        )
         checks = {
-            "biased": abs(found["bias"]) > max(0.2 * rms, 3 * found["bias_error"]),
-            "narrow": ratio < min(0.85, 1 - doubt),
-            "wide": ratio > max(1.15, 1 + doubt),
-            "joint": abs(found["joint_coverage_90"] - 0.9)
-            > max(0.05, 4 * found["joint_coverage_90_error"]),
+            "biased": bias in ("low", "high"),
+            "narrow": spread == "low",
+            "wide": spread == "high",
+            "joint": joint in ("low", "high"),
         }
         found["flags"] = [name for name, failed in checks.items() if failed]
+        open_ = zip(("bias", "spread", "correlations"), (bias, spread, joint), strict=True)
+        found["undecided"] = [name for name, one in open_ if one == UNDECIDED]
         return found | {"rank_histogram": (self.histogram / len(error)).tolist()}

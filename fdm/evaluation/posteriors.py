@@ -1,5 +1,6 @@
 """Posteriors of held-out fields, from their conditions or from simulated measurements."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,12 +11,14 @@ from tqdm.auto import tqdm
 
 from fdm.errors import require
 from fdm.evaluation.ensembles import Calibration
+from fdm.io.readers import Input, Reading
 from fdm.io.simulations import results
 from fdm.model.measured import Placing
 from fdm.model.model import Model
 from fdm.model.observation import Correlated, Errors, several
 from fdm.posterior.forward import bind
 from fdm.posterior.operators import Points
+from fdm.space.gaps import smooth_fill
 from fdm.space.layout import Stack, spread_out, squeezed
 from fdm.space.ridge import fit_ridge
 
@@ -29,11 +32,14 @@ class Measuring:
         self, model: Model, like: np.ndarray, operator: Any, noise: Any, mask: Any
     ) -> None:
         self.operator, self.noises, self.parts = operator, [], []
-        field = torch.tensor(like).double()
+        self.space, field = model.space, torch.ones(like.shape).double()
+        field = self.whole(like)[0].masked_fill(
+            ~self.space.known(field.to(model.device)).cpu(), torch.nan
+        )
         for one in several(operator, noise=noise, mask=mask):
-            forward = bind(one["operator"], model.layout, field)
+            forward = bind(one["operator"], model.layout, field, self.space)
             placing = Placing(model.layout, model.layout.grid, one["operator"])
-            shape, seen = forward(field[None]).shape[1:], np.ones(1, bool)
+            shape, seen = forward(self.whole(like)).shape[1:], np.ones(1, bool)
             if one["mask"] is not None:
                 marks = [replace(array, units="") for array in placing.open(one["mask"])]
                 seen = np.nan_to_num(placing(marks)[1]) != 0
@@ -47,10 +53,15 @@ class Measuring:
             )
             self.parts.append((forward, Errors(one["noise"], np.resize(seen, shape))))
 
+    @staticmethod
+    def whole(field: np.ndarray) -> torch.Tensor:
+        x = torch.tensor(field).double()[None]
+        return x if x.isfinite().all() else smooth_fill(x, x.isfinite())
+
     @torch.no_grad()
     def __call__(self, key: int, field: np.ndarray) -> list[np.ndarray]:
         """Each instrument's noisy values of one (channel, *grid) field."""
-        rng, x = np.random.default_rng([key, 2, 2, 2]), torch.tensor(field).double()[None]
+        rng, x = np.random.default_rng([key, 2, 2, 2]), self.whole(field)
         return [errors.added(forward(x)[0].numpy(), rng) for forward, errors in self.parts]
 
     def whitened(self, values: list[np.ndarray]) -> torch.Tensor:
@@ -74,11 +85,12 @@ def gaussian_baseline(
             return space.decode(torch.zeros(()), mean, grid).cpu().numpy()
 
         assert conditions is not None
-        return linear, fields - linear(conditions)
+        return linear, np.nan_to_num(fields - linear(conditions))
     first = 2**30  # keys of their own
     found = results(measuring, lambda k: fields[k - first], range(first, first + len(fields)), None)
     values = torch.cat([measuring.whitened(one) for _, one in found])
-    unit = np.where((scale := space.scale.cpu().numpy()) > 0, scale, 1)
+    fields = torch.cat([*map(measuring.whole, fields)]).numpy()
+    unit = np.where((scale := space.unit.cpu().numpy()) > 0, scale, 1)
     ridge, left_out = fit_ridge(values, torch.from_numpy(fields / unit).flatten(1))
 
     def estimate(measured: list[np.ndarray]) -> np.ndarray:
@@ -94,6 +106,7 @@ def calibrate(
     cases: np.ndarray,
     members: int,
     *,
+    memory: int = 0,
     seed: int = 0,
     noise: Any = None,
     operator: Any = None,
@@ -108,15 +121,19 @@ def calibrate(
     if noise is not None:
         measuring = Measuring(model, fields[cases[:1]][0], operator, noise, mask)
     names = ["fdm", "Gaussian", "prior"] if train else ["fdm"]
-    found = {
-        name: Calibration(model.space.scale.cpu().numpy(), layout.depth_axis) for name in names
-    }
+    zero = model.space.given(None)
+    centre = model.space.decode(torch.zeros(()), zero, layout.grid)[0].cpu().numpy()
     if train:
         chosen = spread_out(len(train[0]), min(FITTED, max(64, ROOM // layout.size)))
-        known = train[0][chosen]
+        centre = torch.from_numpy(known := train[0][chosen]).nanmean(0).numpy()
         estimate, errors = gaussian_baseline(
             model, known, None if train[1] is None else train[1][chosen], measuring
         )
+    stride = max(1, math.ceil(memory * len(cases) / len(fields)))
+    unit = model.space.unit.cpu().numpy()
+    found = {
+        name: Calibration(unit, layout.depth_axis, layout.areas(), centre, stride) for name in names
+    }
     for number, case in enumerate(tqdm(cases, "Ensembles", unit="case", delay=1)):
         truth, given, key = fields[np.array([case])][0], None, seed * len(cases) + number
         evidence: Any = None
@@ -126,12 +143,17 @@ def calibrate(
             and not (measuring and model.instrument)
         ):
             evidence = conditions[np.array([case])]
-            options["condition"] = model.condition_layout.to_file(evidence)[0]
-            given = model.space.normalized(torch.from_numpy(evidence)[0])
+            options["condition"] = Input(
+                model.condition_layout.to_file(evidence)[0], how=Reading(as_is=True)
+            )
+            if not model.space.columns:
+                given = model.space.normalized(torch.from_numpy(evidence)[0])
         if measuring:
             options |= measuring.arguments(evidence := measuring(key, truth))
             picture = evidence[0].ndim == len(layout.shape()) and not isinstance(operator, Points)
             given = layout.from_file(evidence[0][None])[0] if picture else None
+            if operator is None:  # nothing is measured where the truth has a gap
+                options["observed"] = evidence[0] + 0 * layout.to_file(truth[None])[0]
         ensemble = model.stream(members, seed=key, **options)
         found["fdm"].add(truth, map(layout.from_file, ensemble.batches), given)
         if ensemble.observation:
@@ -140,5 +162,12 @@ def calibrate(
             rng, count = np.random.default_rng([key, 3]), min(members, 32)
             mixed = rng.standard_normal((count, len(errors))) / len(errors) ** 0.5
             found["Gaussian"].add(truth, [estimate(evidence) + np.tensordot(mixed, errors, 1)])
-            found["prior"].add(truth, [known[rng.integers(len(known), size=count)]])
+            found["prior"].add(
+                truth,
+                [
+                    np.stack(
+                        [Measuring.whole(known[k])[0] for k in rng.integers(len(known), size=count)]
+                    )
+                ],
+            )
     return found

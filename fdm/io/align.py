@@ -1,6 +1,7 @@
 """Bring a labelled array into line with the axes and the units that a model knows."""
 
 import itertools
+import json
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,9 +15,10 @@ from fdm.io.array import Array
 from fdm.io.lazy import Converted
 from fdm.io.units import conversion
 from fdm.space.axis import OFFSET, Axis
-from fdm.space.layout import Layout
+from fdm.space.layout import WORDS, Layout
 
 NEAR = 0.2  # of a cell: rounded coordinates are the same, and a staggered grid is not
+EXAMPLES = "example"  # the name under which two axes of examples are matched
 AS_IS = "; to take its cells by position, set `as_is=true`"
 SIGNS: tuple[Callable[[Axis], str], ...] = (
     lambda axis: axis.stem,
@@ -44,6 +46,15 @@ def align(
         gaps: Cells that it does not cover are NaN.
         partly: An axis that it lacks has one cell.
     """
+    for k in match([*array.axes, *array.scalars], axes) if not array.as_is else ():
+        if k is not None and k >= (count := len(array.axes)):  # one level, say, of several
+            rest = array.scalars[: k - count] + array.scalars[k - count + 1 :]
+            wider = array.arranged(
+                [*range(count), None], axes=[*array.axes, array.scalars[k - count]]
+            )
+            return align(
+                replace(wider, scalars=rest), axes, units, sizes=sizes, gaps=gaps, partly=partly
+            )
     theirs = [Axis(size=size) for size in array.shape] if array.as_is else array.axes
     order, stack = _order(array, theirs, axes, partly)
     picks, found = [], []
@@ -70,6 +81,20 @@ def oriented(array: Array, axes: Sequence[Axis]) -> Array:
     picks = [np.arange(axis.size) for axis in theirs]
     for k, ours in enumerate(axes, start=len(order) - len(axes)):
         ends = [np.diff(one.known[[0, -1]])[0] for one in (ours, theirs[k]) if one.coordinates]
+        steps = [
+            abs(end) / (one.size - 1)
+            for end, one in zip(ends, (ours, theirs[k]), strict=False)
+            if one.size > 1
+        ]
+        require(
+            len(steps) < 2
+            or theirs[k].units != ours.units
+            or np.isclose(steps[0], steps[-1], rtol=0.02),
+            f"the cells of {array} are {steps[-1]:g} apart along {ours.name}, and the others' "
+            f"{steps[0]:g}{AS_IS}"
+            if steps
+            else "",
+        )
         picks[k] = picks[k][::-1] if len(ends) == 2 and ends[0] * ends[1] < 0 else picks[k]
     return array.arranged(order, picks, [*map(Axis.taken, theirs, picks)])
 
@@ -180,6 +205,16 @@ def _cells(
         )
         return cells, ours
     if not (theirs.coordinates and ours.coordinates):
+        if (
+            theirs.stem
+            and ours.coordinates
+            and ours.role in ("X", "Y")
+            and not ours.name.endswith(OFFSET)
+        ):
+            warnings.warn(
+                f"{theirs.name} of {array} has no coordinates, so its order is taken on trust",
+                stacklevel=2,
+            )
         return np.arange(theirs.size), ours.resized(theirs.size) if ours.name else theirs
     places = coordinates_in(theirs, ours, array)
     if ours.name.endswith(OFFSET):
@@ -198,12 +233,15 @@ def _cells(
                 return cells, theirs.taken(cells)
         (cells, _), size = _nearest(places, ours, ours.period), ours.size
         if cells.min() < 0:
-            grid = ", or for another grid of the same domain `grid`" * bool(sizes)
+            grid = (
+                ". For another grid of this domain set `grid`, and for block means `downsample`"
+                * bool(sizes)
+            )
             raise FdmError(
                 f"{theirs.name} has {_range(theirs)} in {array}, and {_range(ours)} in "
                 f"training{AS_IS}{grid}"
             )
-    if gaps and (unused := theirs.size - len(set(cells) - {-1})):
+    if theirs.name != EXAMPLES and (unused := theirs.size - len(set(cells) - {-1})):
         warnings.warn(
             f"{unused:,} of the {theirs.size:,} {theirs.name} cells of {array} are not on the "
             "model's grid, and are left out",
@@ -248,6 +286,11 @@ def conform(
     With `gaps`, a variable that is not given is all NaN.
     """
     names, units = zip(*layout.variables, strict=True)
+    require(
+        len({(array.name, array.path) for array in arrays})
+        == len({array.name for array in arrays}),
+        f"{arrays[0].path} is one of several files with the same array; give one file here",
+    )
     if len(arrays) > 1 and not arrays[0].name:  # the lines of a SEG-Y file
         arrays = [as_volume(arrays)]
     axes = layout.variable_axes()
@@ -257,18 +300,18 @@ def conform(
         blank = replace(arrays[0], values=np.broadcast_to(np.nan, arrays[0].shape), units="")
         arrays = [given.get(name, blank) for name in names]
     elif len(names) > 1 and len(arrays) == 1:
-        channels = Axis(size=len(names), name="variable", labels=list(names))
-        return [
-            align(
-                arrays[0], [channels, *axes], sizes=[[len(names), *one] for one in sizes], gaps=gaps
-            )
-        ]
+        axes = [Axis(size=len(names), name="variable", labels=list(names)), *axes]
+        sizes, units = [[len(names), *one] for one in sizes], (units[0] * (len(set(units)) == 1),)
     elif len(names) == 1 and len(arrays) > 1:
         axes, sizes, units = layout.axes, [*map(list, grids)], units * len(arrays)
     require(
         len(arrays) in (1, layout.channels),
         f"{arrays[0].path} gives {len(arrays)} arrays, for {layout.channels} channels",
     )
+    if len(arrays) == len(names):
+        arrays = [
+            _in_words(one, layout.labels(name)) for one, name in zip(arrays, names, strict=True)
+        ]
     found = [
         align(array, axes, unit, sizes=sizes, gaps=gaps)
         for array, unit in zip(arrays, units, strict=True)
@@ -276,6 +319,20 @@ def conform(
     shapes = {array.shape for array in found}
     require(len(shapes) == 1, f"the arrays of {arrays[0].path} differ in shape: {sorted(shapes)}")
     return found
+
+
+def _in_words(array: Array, known: list[str] | None) -> Array:
+    """Text, as the numbers that training gave to its values."""
+    words = json.loads(array.attrs.get(WORDS, "null"))
+    if not words and (not known or array.as_is):
+        return array
+    require(
+        words and known and set(words) <= set(known),
+        f"the condition is {', '.join(words or ['numbers'])}, and training had "
+        f"{', '.join(known or ['numbers'])}",
+    )
+    codes = np.array([(known or []).index(word) for word in words])
+    return replace(array, values=codes[array[...].astype(int)])
 
 
 def as_volume(lines: list[Array]) -> Array:

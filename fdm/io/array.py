@@ -1,29 +1,22 @@
 """The labelled array that every reader returns."""
 
 import math
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fdm.errors import FdmError, first_line, require
 from fdm.io.lazy import Arranged, is_direct
+from fdm.io.scan import Scan, scan
 from fdm.space.axis import Axis
 from fdm.space.layout import Layout
 
-CHUNK = 2**21  # values read at a time
 IN_MEMORY = Path("the array")  # stands for the file in messages
-
-
-class Scan(NamedTuple):
-    low: float
-    high: float
-    checksum: int
 
 
 @contextmanager
@@ -57,6 +50,8 @@ class Array:
     attrs: dict[str, str] = field(default_factory=dict)
     as_is: bool = False
     notes: tuple[str, ...] = ()
+    scalars: tuple[Axis, ...] = ()  # coordinates of one value, such as the level that was selected
+    places: np.ndarray | None = None  # (trace, 2): where a seismic line lies
 
     def __post_init__(self) -> None:
         require(
@@ -109,39 +104,21 @@ class Array:
 
     @cached_property
     def scan(self) -> Scan:
-        """Read every value once, and refuse any that is missing."""
-        step = max(1, CHUNK // math.prod(self.shape[1:]))
-        low, high, checksum = math.inf, -math.inf, 0
-        for start in range(0, self.shape[0], step):
-            values = self[start : start + step]
-            least, most = values.min(), values.max()
-            if not np.isfinite([least, most]).all():
-                raise FdmError(self._missing(step))
-            low, high = min(low, least), max(high, most)
-            checksum = zlib.crc32(values.data, checksum)
-        return Scan(float(low), float(high), checksum)
+        return scan(self)
 
-    def _missing(self, step: int) -> str:
-        cells, examples, first = np.zeros(self.shape[1:], int), 0, list[int]()
-        for start in range(0, self.shape[0], step):
-            bad = ~np.isfinite(self[start : start + step])
-            if not first and bad.any():
-                row, *rest = np.unravel_index(bad.argmax(), bad.shape)
-                first = [start + int(row), *map(int, rest)]
-            cells += bad.sum(0)
-            examples += int(bad.reshape(len(bad), -1).any(1).sum())
-        place = ", ".join(
-            f"{axis.name} {axis.coordinates[k]:g}"
-            for axis, k in zip(self.axes[1:], first[1:], strict=True)
-            if axis.coordinates and axis.name
-        )
-        count, always = int(cells.sum()), int((cells == self.shape[0]).sum())
-        return (
-            f"{self} has {count:,} missing or non-finite value{'s' * (count > 1)}, the first at "
-            f"index {first}{f' ({place})' * bool(place)}: {always:,} of {cells.size:,} cells in "
-            f"every example and {np.count_nonzero(cells) - always:,} in some, in {examples:,} of "
-            f"{self.shape[0]:,} examples; fill them in or leave those examples out"
-        )
+    def require_whole(self, why: str) -> None:
+        """Cells that no example has are allowed: they lie outside the domain."""
+        seen, count = self.scan.seen, self.shape[0]
+        for first in np.argwhere((seen > 0) & (seen < count))[:1].tolist():
+            place = ", ".join(
+                f"{axis.name} {axis.coordinates[k]:g}"
+                for axis, k in zip(self.axes[1:], first, strict=True)
+                if axis.coordinates and axis.name
+            )
+            raise FdmError(
+                f"{self} lacks {int((count - seen)[seen > 0].sum()):,} values, the first in the "
+                f"cell {place or first}; {why}"
+            )
 
 
 @dataclass

@@ -22,6 +22,8 @@ Variables = dict[str, Stored]
 
 def npy(path: Path) -> Variables:
     mapped = np.lib.format.open_memmap(path, mode="r")
+    if not mapped.ndim:
+        return {"": Stored(np.array([mapped]))}
     order = "C" if mapped.flags.c_contiguous else "F"
     return {"": Stored(Mapped(path, mapped.dtype, mapped.shape, mapped.offset, order))}  # type: ignore[arg-type]
 
@@ -56,12 +58,18 @@ def _hdf5_values(path: Path, name: str, item: h5py.Dataset) -> Mapped | Chunked:
     offset = item.id.get_offset() if item.id.get_storage_size() else None
     if offset is not None and item.dtype.kind in "iuf" and not item.file.userblock_size:
         return Mapped(Path(item.file.filename), item.dtype, item.shape, offset)
-    return Chunked(partial(_hdf5_block, path, name), item.dtype, item.shape, item.chunks)
+    quick = bool(
+        item.chunks
+        and item.chunks[0] == 1
+        and not item.compression
+        and item.size > 2**14 * len(item)
+    )
+    return Chunked(partial(_hdf5_block, path, name), item.dtype, item.shape, item.chunks, quick)
 
 
 def _datasets(group: h5py.Group, above: tuple = ()) -> Iterator[tuple[str, h5py.Dataset]]:
     """h5py's own walk passes over soft and external links."""
-    for name in group:
+    for name in sorted(group):
         item = group.get(name)  # None for a link that leads nowhere
         if isinstance(item, h5py.Dataset) and item.shape:
             yield name, item
@@ -138,9 +146,9 @@ def netcdf(path: Path) -> Variables:
             values: Any = Chunked(
                 read, dtype, item.shape, tuple(chunks) if isinstance(chunks, list) else None
             )
-            if item.ndim == 1 and (name in item.dimensions or item.size < 2**16):
+            if item.ndim <= 1 and (name in item.dimensions or item.size < 2**16):
                 item.set_auto_maskandscale(False)
-                values = np.asarray(item[:])
+                values = np.asarray(item[...])
             attrs = {key: item.getncattr(key) for key in item.ncattrs()}
             yield prefix + name, Stored(values, item.dimensions, attrs, default_fill(dtype, attrs))
         for name, inner in group.groups.items():

@@ -6,11 +6,13 @@ from collections import Counter
 
 import numpy as np
 
-from fdm.errors import require
+from fdm.errors import FdmError, require
 from fdm.io.array import Array
 from fdm.io.table import Table, ask, looks_like_labels, monotone, numbers
 from fdm.space.axis import Axis
 
+MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+FOOTERS = r"(?i)total|sum|mean|average|median|st(d|d?dev|d dev)|min(imum)?|max(imum)?|count"
 LABELS = r"(year|yr|month|day|doy|hour|index|no|nr|station|total|annual|mean|average|sum|\w*_id|id)"
 
 
@@ -36,7 +38,9 @@ def curves(
             raise ask(path, "column", "index_column")
         _require_one_kind(table, values, kept, index_column is False)
     table.require_numbers(words, kept)
-    values = values[:, kept]
+    first, values = values[:, 0], values[:, kept]
+    last = str(table.cells.iat[-1, 0]).strip()
+    require(not re.fullmatch(FOOTERS, last), f"the last row of {path} is the {last}; remove it")
     for name, lines, summaries in (
         ("row", values, (np.sum, np.mean)),
         ("column", values.T, (np.sum,)),
@@ -51,11 +55,18 @@ def curves(
     axis = Axis(size=len(kept), coordinates=positions.tolist() if monotone(positions) else None)
     if table.named and not axis.coordinates:
         axis = Axis(size=len(kept), labels=heads)
+    rows = Axis(size=len(values))
+    if (
+        0 not in kept
+        and monotone(first)
+        and not np.array_equal(first - first[0] % 2, range(len(first)))
+    ):
+        rows = Axis(size=len(values), name=names[0], coordinates=first.tolist())  # not just a count
     others = [name or f"column {k + 1}" for k, name in enumerate(names) if k not in kept]
     notes = (f"{path}: left out {', '.join(others[:8])}{', ...' * (len(others) > 8)}",) * bool(
         others
     )
-    return Array(values, path, axes=[Axis(size=len(values)), axis], notes=notes)
+    return Array(values, path, axes=[rows, axis], notes=notes)
 
 
 def chosen(table: Table, columns: str | list, labels: np.ndarray) -> list[int]:
@@ -87,7 +98,7 @@ def _require_one_kind(
 ) -> None:
     """Refuse columns that are named or filled unlike the rest, as a year or a latitude is."""
     names = [table.cells.columns[k] for k in kept]
-    patterns = [re.sub(r"[-+]?[\d.,]+", "0", name) for name in names]
+    patterns = [re.sub(rf"(?i)[-+]?[\d.,]+|^({MONTHS})[a-z]*$", "0", name) for name in names]
     pattern, count = Counter(patterns).most_common(1)[0]
     if table.named and count >= max(3, len(kept) / 2):
         odd = np.array(patterns) != pattern
@@ -104,8 +115,7 @@ def _require_one_kind(
         titles = [name or str(k + 1) for k, name in zip(kept, names, strict=True)]
         first, last = np.flatnonzero(~odd)[[0, -1]]
         ends = [titles[k] if ":" not in titles[k] else str(kept[k] + 1) for k in (first, last)]
-        require(
-            False,
+        raise FdmError(
             f"the columns {', '.join(np.compress(odd, titles)[:8])} of {table.path} could be "
             f"labels or data; set `columns='{':'.join(ends)}'` for the others, or "
             "`columns='*'` for all",

@@ -112,7 +112,7 @@ def require_no_input(out: Path, inputs: Iterable[object]) -> None:
                 and not (
                     glob.has_magic(str(source))
                     and not found[0].exists()
-                    and out.absolute().match(str(source))
+                    and out.absolute().match(os.path.abspath(source))
                 ),
                 f"writing {out} would change the input {source}",
             )

@@ -51,6 +51,7 @@ class Chunked:
     dtype: np.dtype
     shape: tuple[int, ...]
     chunks: tuple[int, ...] | None
+    quick: bool = False  # to read one example from
 
     def __getitem__(self, index: Slices) -> np.ndarray:
         return np.asarray(self.read(index))
@@ -58,6 +59,10 @@ class Chunked:
 
 def is_direct(values: Any) -> bool:
     return isinstance(values, np.ndarray) or getattr(values, "direct", False)
+
+
+def is_quick(values: Any) -> bool:
+    return is_direct(values) or getattr(values, "quick", False)
 
 
 @dataclass
@@ -70,7 +75,7 @@ class Converted:
 
     def __post_init__(self) -> None:
         self.shape, self.direct = self.values.shape, is_direct(self.values)
-        self.chunks = getattr(self.values, "chunks", None)
+        self.chunks, self.quick = getattr(self.values, "chunks", None), is_quick(self.values)
 
     def __getitem__(self, index: Any) -> np.ndarray:
         return self.convert(self.values[index])

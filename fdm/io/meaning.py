@@ -1,6 +1,8 @@
 """What a file declares about its values, by the CF conventions, whatever its container."""
 
+import json
 import posixpath
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,14 +10,24 @@ from typing import Any
 
 import numpy as np
 
+from fdm.errors import require
 from fdm.io.array import Array
 from fdm.io.lazy import Converted
 from fdm.space.axis import Axis
+from fdm.space.layout import WORDS
 
-FILLS = ("_FillValue", "missing_value", "FillValue", "fill_value", "nodata")
+FILLS = ("_FillValue", "missing_value", "CodeMissingValue", "FILLVAL", "nodata")
+ON_A_MAP = ("lat", "latitude", "lon", "longitude")
+RANGES = ("valid_min", "valid_range", "valid_max")
+NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+DATE_PARTS = ("year", "month", "day", "hour", "dayofyr")
 PACKING = ("scale_factor", "add_offset", "_Unsigned")
 DESCRIBING = ("long_name", "standard_name", "axis", "positive", "calendar")
 POINTING = ("coordinates", "bounds", "climatology", "grid_mapping", "cell_measures")
+
+
+def _letters(name: object) -> str:
+    return str(name).lower().replace("_", "")
 
 
 @dataclass
@@ -33,15 +45,31 @@ class Stored:
     is_coordinate: bool = False
     undone: dict[str, Any] = field(default_factory=dict)
     check: Callable[[], None] | None = None
+    wanted: bool = False  # as an array, whatever else it is
+
+    def __post_init__(self) -> None:
+        """HDF5 products write ScaleFactor or Units."""
+        known = {_letters(name): name for name in (*FILLS, *RANGES, *PACKING, *DESCRIBING, "units")}
+        known["unit"] = "units"
+        self.attrs = {known.get(_letters(k), k): v for k, v in self.attrs.items()} | self.attrs
 
     def text(self, name: str) -> str:
         value = next(iter(np.ravel(self.attrs.get(name, ""))), "")
         return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
 
     def numbers(self, *names: str) -> np.ndarray:
-        found = [np.ravel(self.attrs[name]) for name in names if name in self.attrs]
-        found = [one if one.dtype.kind in "iuf" else one.astype(float) for one in found]
-        return np.concatenate(found) if found else np.empty(0, int)
+        """Some files write them as text."""
+        found = [np.empty(0, int)]
+        for name in filter(self.attrs.__contains__, names):
+            values, words = np.ravel(self.attrs[name]), re.findall(NUMBER, self.text(name))
+            found.append(values if values.dtype.kind in "iuf" else np.array(words, float))
+        return np.concatenate([one for one in found if one.size] or found)
+
+    def without_range(self) -> "Stored":
+        return replace(
+            self,
+            attrs={k: v for k, v in self.attrs.items() if _letters(k) not in map(_letters, RANGES)},
+        )
 
     def decoded(self) -> Any:
         if self.values.dtype.kind not in "iuf" or not (self.attrs or self.fills):
@@ -52,11 +80,11 @@ class Stored:
 
     def _decode(self, raw: np.ndarray) -> np.ndarray:
         """xarray unpacks. It knows neither default fill values nor valid ranges."""
-        values, packing = raw, {k: np.ravel(self.attrs[k])[0] for k in PACKING if k in self.attrs}
+        values, packing = raw, {k: x for k in PACKING[:2] for x in self.numbers(k)[:1]}
+        packing |= {"_Unsigned": "true"} if self.text("_Unsigned") == "true" else {}
         if packing:
             import xarray
 
-            packing |= {"_Unsigned": self.text("_Unsigned")} if "_Unsigned" in packing else {}
             flat = xarray.Dataset({"v": ("cell", raw.ravel(), packing)})
             values = xarray.decode_cf(flat, decode_times=False)["v"].values.reshape(raw.shape)
         if self.undone:
@@ -65,6 +93,8 @@ class Stored:
         fills = np.r_[self.numbers(*FILLS), self.fills]
         with np.errstate(over="ignore"):  # a float32 file's fill value may be given in float64
             missing = np.isin(raw, fills.astype(raw.dtype) if raw.dtype.kind == "f" else fills)
+        if "_Unsigned" in packing and raw.dtype.kind == "i":
+            missing |= np.isin(raw.astype(f"u{raw.itemsize}"), fills)
         limits = [
             (self.numbers("valid_min", "valid_range")[:1], np.less),
             (self.numbers("valid_range", "valid_max")[-1:], np.greater),
@@ -93,16 +123,56 @@ def data_names(variables: dict[str, Stored]) -> list[str]:
         and one.values.dtype.kind not in "SU"
         and not one.is_coordinate
         and posixpath.basename(name) not in (*helping, *one.dimensions)
+        and not (posixpath.basename(name) in ON_A_MAP and len(one.values.shape) == 1)
     ]
-    return [name for name in names if np.prod(variables[name].values.shape) > 1] or names
+    names = [name for name in names if np.prod(variables[name].values.shape) > 1] or names
+    return [name for name, one in variables.items() if one.wanted or name in names] or [*variables][
+        : len(variables) == 1
+    ]
 
 
-def labelled(variables: dict[str, Stored], name: str, path: Path) -> Array:
+def labelled(variables: dict[str, Stored], name: str, path: Path, ranges: bool) -> Array:
+    """Text becomes numbers that count its distinct values."""
     if (one := variables[name]).check:
         one.check()
+    one = one if ranges else one.without_range()
     sizes = zip(one.dimensions, one.values.shape, strict=False)
     axes = [_axis(variables, name, dimension, size) for dimension, size in sizes]
-    return Array(one.decoded(), path, name, one.text("units"), axes, _describing(one))
+    axes = axes if any(one.dimensions) else _beside(variables, name)
+    single = {k: variables[k] for k in one.text("coordinates").split() if k in variables}
+    scalars = tuple(
+        as_axis(replace(other, values=np.reshape(other.values[()], 1)), k)
+        for k, other in single.items()
+        if other.values.shape == ()
+    )
+    values, attrs = one.decoded(), _describing(one)
+    if values.dtype.kind in "SUT" or (values.dtype.kind == "O" and one.wanted):
+        text = np.asarray(values[(slice(None),) * len(values.shape)].tolist(), str)
+        words, values = np.unique(text, return_inverse=True)
+        attrs[WORDS] = json.dumps(words.tolist())
+    limits = one.numbers(*RANGES)
+    note = (
+        f"{path} ({name}): values outside its valid range {limits} are missing; see `valid_range`"
+    )
+    return Array(
+        values,
+        path,
+        name,
+        one.text("units"),
+        axes,
+        attrs,
+        notes=(note,) * bool(len(limits)),
+        scalars=scalars,
+    )
+
+
+def date_part(time: Stored, part: str) -> Stored:
+    import cftime
+
+    require(part in DATE_PARTS, f"a date has no {part!r}, but {', '.join(DATE_PARTS)}")
+    calendar = time.text("calendar") or "standard"
+    dates = cftime.num2date(time.values[slice(None),], time.text("units"), calendar)
+    return Stored(np.array([getattr(one, part) for one in dates]), time.dimensions, wanted=True)
 
 
 def _describing(one: Stored) -> dict[str, str]:
@@ -112,7 +182,7 @@ def _describing(one: Stored) -> dict[str, str]:
 def _axis(variables: dict[str, Stored], owner: str, dimension: str, size: int) -> Axis:
     """Its coordinate has its name, or is named by the variable, in this group or one above."""
     groups = ["/".join(owner.split("/")[:depth]) for depth in range(owner.count("/"), -1, -1)]
-    for name in dimension, *variables[owner].text("coordinates").split():
+    for name in dimension, *variables[owner].text("coordinates").split(), *ON_A_MAP:
         for group in groups:
             one = variables.get(posixpath.join(group, name))
             if one and one.dimensions == (dimension,) and one.values.shape == (size,):
@@ -120,8 +190,23 @@ def _axis(variables: dict[str, Stored], owner: str, dimension: str, size: int) -
     return Axis(size=size, name=dimension)
 
 
+def _beside(variables: dict[str, Stored], owner: str) -> list[Axis]:
+    """A container without dimensions may hold a latitude and a longitude of the right lengths."""
+    axes = [Axis(size=size) for size in variables[owner].values.shape]
+    for name in reversed(ON_A_MAP) if len(axes) > 1 else ():
+        one = variables.get(posixpath.join(posixpath.dirname(owner), name))
+        free = [
+            k
+            for k, axis in enumerate(axes)
+            if one and not axis.name and one.values.shape == (axis.size,)
+        ]
+        if one and free:
+            axes[free[-1]] = as_axis(one, name)
+    return axes
+
+
 def as_axis(one: Stored, name: str) -> Axis:
-    values = one.decoded()[slice(None),]
+    values = one.without_range().decoded()[slice(None),]
     axis = Axis(size=len(values), name=name, units=one.text("units"), attrs=_describing(one))
     if values.dtype.kind not in "iuf":
         labels = [k.decode(errors="replace") if isinstance(k, bytes) else str(k) for k in values]

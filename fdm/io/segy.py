@@ -41,13 +41,15 @@ def read_lines(path: Path, line_bytes: Sequence[int] | None, gaps: bool) -> list
     if gaps:
         traces = np.where(traces.any(1, keepdims=True), traces, np.float32("nan"))
     ends, how = headers.line_ends(path, line_bytes)
-    lines = np.split(traces, ends)
+    lines, places = np.split(traces, ends), np.split(headers.places(), ends)
     down = {"axis": "Z", "positive": "down"}
     time = Axis(size=len(times), name="time", units="ms", coordinates=times.tolist(), attrs=down)
     notes = (f"{path}: {len(lines):,} lines, by {how}",) * (len(lines) > 1)
     return [
-        Array(line.T, path, axes=[time, Axis(size=len(line), name="trace")], notes=notes)
-        for line in lines
+        Array(
+            line.T, path, axes=[time, Axis(size=len(line), name="trace")], notes=notes, places=where
+        )
+        for line, where in zip(lines, places, strict=True)
     ]
 
 
@@ -58,6 +60,13 @@ class Headers:
     def field(self, byte: int, length: int = 4) -> np.ndarray:
         cells = np.ascontiguousarray(self.content[:, byte - 1 : byte - 1 + length])
         return cells.view(f"{self.endian}i{length}")[:, 0].astype(np.int64)
+
+    def places(self) -> np.ndarray:
+        """(trace, 2): the midpoint, or else the source, or else inline and crossline."""
+        scalar = self.field(71, 2)[:, None]
+        factor = np.where(scalar < 0, 1 / abs(scalar).clip(1), scalar.clip(1))
+        found = [np.stack([self.field(byte), self.field(byte + 4)], 1) for byte in (181, 73, 189)]
+        return next((one for one in (factor * found[0], factor * found[1]) if one.any()), found[2])
 
     def line_ends(self, path: Path, given: Sequence[int] | None) -> tuple[list[int], str]:
         """The traces at which a new line starts, and what shows it.
@@ -72,8 +81,11 @@ class Headers:
         if given is not None and not given:
             return [], ""
         steps = {byte: np.diff(self.field(byte)) for byte in given or STANDARD}
-        if given or any(one.any() for one in steps.values()):
-            return _ends(*sorted(steps.values(), key=np.count_nonzero)), f"bytes {[*steps]}"
+        lines, traces = sorted(steps.values(), key=np.count_nonzero)
+        if given and lines.any():
+            return (np.flatnonzero(lines) + 1).tolist(), f"bytes {given}"
+        if (ends := _ends(lines, traces)) or lines.any() or given:
+            return ends, f"bytes {[*steps]}"
         steps = {byte: np.diff(self.field(byte)) for byte in range(1, HEADER, 4)}
         holding = [k for k, one in steps.items() if 0 < np.count_nonzero(one) < len(one) / 2]
         counting = [k for k, one in steps.items() if _is_steady(one)]
@@ -82,9 +94,8 @@ class Headers:
             if len(ends := _ends(steps[slow], steps[fast])) > np.count_nonzero(steps[slow]) / 2:
                 found.setdefault(tuple(ends), [slow, fast])
         for fast in counting if not found else ():  # a count or a position that starts again
-            usual = np.median(steps[fast])
-            if (back := steps[fast] * usual < -2 * usual**2).any():
-                found.setdefault(tuple(np.flatnonzero(back) + 1), [fast, fast])
+            if ends := _restarts(steps[fast]):
+                found.setdefault(tuple(ends), [fast, fast])
         require(
             len(found) <= 1,
             f"the headers of {path} show lines in several ways; set `line_bytes` to one of "
@@ -98,14 +109,21 @@ def _is_steady(steps: np.ndarray) -> bool:
     return bool(usual and np.mean(abs(abs(steps) - usual) <= usual / 4) > 0.6)
 
 
+def _restarts(steps: np.ndarray) -> list[int]:
+    usual = np.median(steps) if len(steps) else 0
+    return (np.flatnonzero(steps * usual < -2 * usual**2) + 1).tolist()
+
+
 def _ends(slow: np.ndarray, fast: np.ndarray) -> list[int]:
     """Where `slow` steps and `fast` jumps or turns. On an oblique line it just goes on."""
     if not slow.any():  # one number alone: it counts traces, or if it seldom steps, lines
         changes = np.flatnonzero(fast)
-        return (changes + 1).tolist() if len(changes) < len(fast) / 3 else []
+        return (changes + 1).tolist() if len(changes) < len(fast) / 3 else _restarts(fast)
     moves = np.flatnonzero(slow | fast)  # a gather has many traces at one place
     slow, fast = slow[moves], fast[moves]
     changes, usual = np.flatnonzero(slow), np.median(abs(fast[fast != 0]))
     before, at, after = (fast[(changes + side).clip(0, len(fast) - 1)] for side in (-1, 0, 1))
     turns = (before * at < 0) | (before * after < 0)
-    return (moves[changes[turns | (abs(at) > 2 * usual)]] + 1).tolist()
+    return (
+        moves[changes[turns | (abs(at) > 2 * usual) | (abs(slow[changes]) > 20 * usual)]] + 1
+    ).tolist()

@@ -14,8 +14,9 @@ from fdm.errors import FdmError, require
 from fdm.io.array import IN_MEMORY
 
 SEPARATORS = ";\t,| "  # in order of preference: beside a semicolon, a comma is a decimal mark
-ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252", "latin_1"]
 SAMPLE = 2000  # lines that show the separator, the titles and the decimal mark
+COMMENT = ("# ", "#\t")
 GAPS = r"|[-–—]+|na|n/a|nan|null|none|#n/a|#nv"  # noqa: RUF001
 GROUPING = r"[\s'’]"  # noqa: RUF001
 
@@ -52,8 +53,8 @@ def numbers(cells: np.ndarray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     """Cells as they are shown: 1,234.5 or (12) or 5% or $3. And which of them are words."""
     codes, distinct = pd.factorize(cells.ravel())
     text = pd.Series([*map(str, distinct), ""], dtype=object).str.strip()
-    bare = text.str.replace(r"^\((.*)\)$", r"-\1", regex=True).str.replace("\u2212", "-")
-    bare = bare.str.replace(r"\s*[$€£¥%]\s*", "", regex=True)
+    bare = text.str.replace(r"\s*[$€£¥%]\s*", "", regex=True).str.replace("\u2212", "-")
+    bare = bare.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
     mark = rf"(?:{GROUPING}|[{',' if decimal == '.' else '.'}])"
     grouped = bare.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}({mark}\d{{3}})+([{decimal}]\d*)?")
     bare = bare.mask(grouped, bare[grouped].str.replace(mark, "", regex=True))
@@ -76,24 +77,37 @@ def read_table(
             range(1, len(cells) + 1)
         )
         return Table(IN_MEMORY, cells, named)
-    text = str(from_bytes(source.read_bytes(), cp_isolation=ENCODINGS, threshold=1).best() or "")
+    text = str(
+        from_bytes(source.read_bytes(), cp_isolation=ENCODINGS, threshold=100).best() or ""
+    ).rstrip("\x1a")
     # A line break within quotes is part of a cell, and so of its line.
     text = re.sub(r'(?<![^,;\t|\n])"[^"]*"', lambda cell: " ".join(cell[0].splitlines()), text)
     padding = " " if gaps else SEPARATORS + '"'
     lines = {
         number: line.strip(" ")
         for number, line in enumerate(io.StringIO(text, None).read().split("\n"), start=1)
-        if line.strip(padding) and not line.startswith(("# ", "#\t", "sep="))
+        if line.strip(padding) and not line.startswith("sep=")
     }
     require(lines and "\0" not in text, f"{source} holds no values as text")
+    plain = [line for line in lines.values() if not line.startswith(COMMENT)] or [""]
+    separator = _separator(plain)
+    # np.savetxt writes its header as a comment, and a well may be called # 1.
+    full = plain[-1].count(separator) if separator != " " else 0
+    lines = {
+        k: one
+        for k, one in lines.items()
+        if not one.startswith(COMMENT) or 0 < full == one.count(separator)
+    }
+    require(lines, f"{source} holds no values")
     places, body = list(lines), list(lines.values())
-    separator = _separator(body)
     rows = [*csv.reader(body[:SAMPLE], delimiter=separator, skipinitialspace=True)]
     width = int(np.median([len(row) for row in rows[len(rows) // 2 :]]) + 0.5)
     start = next((k for k, row in enumerate(rows[:-1]) if not _is_title(row, width)), len(rows) - 1)
     first, rows = rows[start], rows[start:]
+    first[0] = first[0].removeprefix("# ")
     if len(first) == width - 1 and all(cell[:1].isalpha() for cell in first):
-        first.insert(0, "")  # R writes no corner cell
+        # R writes no corner cell. Or else the other lines end in a separator.
+        first.insert(0 if any(row[-1] for row in rows[1:]) else width, "")
     decimal = decimal or _decimal(source, rows[1:] or rows, separator)
     if header is None:
         header = _has_header(source, [row for row in rows[:50] if len(row) == width], decimal)
@@ -157,7 +171,12 @@ def _decimal(path: Path, rows: list[list[str]], separator: str) -> str:
     if len(shown) == 1:
         return shown.pop()
     require(not shown, f"{path} has both commas and points as decimal marks; use one mark")
-    bare = any(shape.isdigit() for shape in shapes) and separator == "\t"
+    # Thousands beside smaller whole numbers, in one column.
+    mixed = (
+        any(map(str.isdigit, one)) and any(mark in "".join(one) for mark in doubtful)
+        for one in zip(*rows, strict=False)
+    )
+    bare = any(mixed)
     require(
         not doubtful or (doubtful == {usual} and not bare),
         f"the numbers of {path}, such as 2{min(doubtful, default='')}543, could be thousands or "

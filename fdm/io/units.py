@@ -8,12 +8,16 @@ from fdm.errors import FdmError
 
 # Where pint would not read a file's spelling, or would take C for coulomb and mb for millibarn.
 SPELLINGS = {
-    r"(?i:(°|º|deg(rees?)?)[ _]?C(elsius)?|Celsius)|C": "degC",
+    r"(?i:(°|º|o|deg(rees?)?)[ _]?C(elsius)?|Celsius)|C|\u2103": "degC",
     r"(?i:(°|º|deg(rees?)?)[ _]?F(ahrenheit)?|Fahrenheit)|F": "degF",
-    r"(?i:(°|º|deg(rees?)?)[ _]?K(elvin)?|Kelvin)": "K",
-    r"(?i:deg(rees?)?[ _]?(n|e|north|east)?)|°[NE]?": "degree",
+    r"(?i:(°|º|deg(rees?)?)[ _]?K(elvin)?|Kelvin|K)": "K",
+    r"(?i:deg(rees?)?[ _]?(n|e|north|east)?)|°[NE]?|dd|decimal degrees": "degree",
     r"mb": "millibar",
     r"kts": "knot",
+    r"gpm|(?i:met(er|re)s?)": "m",
+    r"(?i:m/s)": "m/s",
+    r"(?i:psu)": "psu",
+    r"(?i:mgal)": "mGal",
     r"\(0 ?- ?1\)|fraction": "1",
 }
 

@@ -18,9 +18,10 @@ import numpy as np
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
-from fdm.io.array import CHUNK, Array, reading
+from fdm.io.array import Array, reading
 from fdm.io.files import writing
-from fdm.io.lazy import Mapped, blocks, is_direct
+from fdm.io.lazy import Mapped, blocks, is_quick
+from fdm.io.scan import CHUNK
 
 EAGER_BYTES = 2**26
 PREFIX = "fdm-unpacked-"
@@ -68,7 +69,7 @@ def unpacked(arrays: list[Array]) -> list[Array]:
     slow = {
         k: one
         for k, one in enumerate(arrays)
-        if not (isinstance(one.values, np.ndarray) if small else is_direct(one.values))
+        if not (isinstance(one.values, np.ndarray) if small else is_quick(one.values))
     }
     size, folder = _bytes([*slow.values()]), tempfile.gettempdir()
     if size <= EAGER_BYTES:

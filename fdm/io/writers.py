@@ -9,10 +9,10 @@ import h5py
 import numpy as np
 
 from fdm.errors import require
-from fdm.io.array import CHUNK
 from fdm.io.files import replacing
 from fdm.io.output import SOURCE, Output, by_case
 from fdm.io.readers import HDF5, NETCDF
+from fdm.io.scan import CHUNK
 from fdm.resources import require_disk
 
 Batches = Iterable[np.ndarray]
@@ -66,8 +66,13 @@ def _hdf5(path: Path, batches: Batches, output: Output) -> None:
             target.attrs.update(attrs)
             for dimension, (name, axis) in zip(target.dims, output.axes.items(), strict=True):
                 dimension.label = name
-                if axis.name == "summary":
-                    target.attrs["summary"] = axis.labels
+                if cells := axis.coordinates or axis.labels:
+                    if name not in file:
+                        file.create_dataset(name, data=cells).make_scale(name)
+                        file[name].attrs.update(
+                            axis.attrs | ({"units": axis.units} if axis.units else {})
+                        )
+                    dimension.attach_scale(file[name])
         _fill(targets, batches, output)
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from fdm.errors import require
-from fdm.io.array import CHUNK
 from fdm.io.files import writing
 from fdm.io.output import Output, by_case
+from fdm.io.scan import CHUNK
 from fdm.model.inversion import Inversion
 from fdm.resources import require_disk
 from fdm.space.axis import Axis

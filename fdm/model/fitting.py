@@ -1,7 +1,7 @@
 """Everything that a model takes from its training split before training."""
 
 import math
-from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,21 +9,28 @@ from scipy.ndimage import uniform_filter
 from torch import Tensor
 
 from fdm.diffusion.basis import Basis, corner, resize
+from fdm.diffusion.correlations import EXAMPLES_PER_FACTOR, MAX_RANK, fit_correlations
+from fdm.diffusion.covariance import Covariance
 from fdm.diffusion.mixture import fit_mixture
 from fdm.diffusion.process import Process
 from fdm.errors import require
+from fdm.model.cells import channel_scale, fit_cells, moments
 from fdm.model.settings import Settings
 from fdm.resources import require_memory
 from fdm.sampling.noise import seeded
+from fdm.space import numbers
+from fdm.space.gaps import Gaps, conditioned, smooth_fill
 from fdm.space.layout import MAX_AXIS, Layout, Stack, spread_out
 from fdm.space.linear import apply_stencil, fit_stencil, stencil_radius
-from fdm.space.space import normalize
+from fdm.space.marginal import Marginal
+from fdm.space.space import by_channel, normalize
 from fdm.space.statistics import Statistics
 
 MAX_VALUES = 2**24  # statistics use a subset of about this size
 MIN_EXAMPLES, MAX_EXAMPLES = 256, 16384
-MAX_RANK = 64
-EXAMPLES_PER_FACTOR = 8  # so that the factors span no training example
+LOCAL = 2.0  # between the deviations of the tail's busy cells and its quiet ones
+GAUSSIAN_ROUNDS = 6
+PRIOR_EXAMPLES = 2.0  # a ridge, so that a rare label's mean is no single example
 BAND_LADDER = ((1024, 0.999), (4096, 0.99), (16384, 0.0))  # above this size, keep this share
 
 
@@ -31,8 +38,8 @@ def examples_needed(size: int) -> int:
     return min(max(MAX_VALUES // size, MIN_EXAMPLES), MAX_EXAMPLES)
 
 
-def choose_band(variance: Tensor, kinds: tuple[str, ...]) -> list[int]:
-    """Trim the outer slab with the least variance for as long as BAND_LADDER allows."""
+def choose_band(variance: Tensor, kinds: tuple[str, ...], ladder: tuple = BAND_LADDER) -> list[int]:
+    """Trim the outer slab with the least variance for as long as the `ladder` allows."""
     total, band = float(variance.sum()), list(variance.shape[1:])
     kept = variance.sum(0).double()
     while True:
@@ -40,7 +47,7 @@ def choose_band(variance: Tensor, kinds: tuple[str, ...]) -> list[int]:
         axis = min(slabs, key=lambda axis: float(slabs[axis].mean()), default=0)
         smaller = kept.narrow(axis, 0, band[axis] - 1)
         share = float(smaller.sum()) / total
-        if not any(kept.numel() > size and share >= least for size, least in BAND_LADDER):
+        if not any(kept.numel() > size and share >= least for size, least in ladder):
             break
         kept, band[axis] = smaller, band[axis] - 1
     return [  # a sine needs its cosine
@@ -49,24 +56,61 @@ def choose_band(variance: Tensor, kinds: tuple[str, ...]) -> list[int]:
     ]
 
 
-def _chunks(stack: Stack, indices: np.ndarray, size: int) -> Iterator[Tensor]:
-    for part in np.array_split(indices, min(len(indices), math.ceil(len(indices) * size / 2**20))):
-        yield torch.from_numpy(stack[part]).double()
+def _tail_is_local(basis: Basis, x: Tensor, band: list[int]) -> bool:
+    """Independent modes above the band would spread a coast's detail over the sea."""
+    x[corner(band)] = 0
+    low, high = np.quantile(basis.synthesize(x).square().mean(0).numpy(), [0.25, 0.9])
+    return bool(high > LOCAL**2 * low)
 
 
-def _moments(stack: Stack, indices: np.ndarray, size: int) -> tuple[Tensor, Tensor]:
-    """Each channel's mean, and the mean square about it at each cell."""
-    first = torch.from_numpy(stack[indices[:1]]).double()[0]
-    axes = tuple(range(1, first.ndim))
-    anchor = first[corner([1] * len(axes))]  # makes a constant channel's variance exactly 0
-    shifted = sum((chunk - anchor).sum(0) for chunk in _chunks(stack, indices, size))
-    offset = anchor + torch.as_tensor(shifted).mean(axes, keepdim=True) / len(indices)
-    square = sum((chunk - offset).square().sum(0) for chunk in _chunks(stack, indices, size))
-    return offset, torch.as_tensor(square) / len(indices)
+def _gathered(stack: Stack, indices: np.ndarray, size: int) -> Tensor:
+    parts = np.array_split(indices, min(len(indices), math.ceil(len(indices) * size / 2**20)))
+    whole = torch.empty(len(indices), *stack[indices[:1]].shape[1:], dtype=torch.float64)
+    for target, part in zip(whole.split([*map(len, parts)]), parts, strict=True):
+        target.copy_(torch.from_numpy(stack[part]))
+    return whole
 
 
-def _channel_scale(square: Tensor) -> Tensor:
-    return square.mean(tuple(range(1, square.ndim)), keepdim=True).sqrt()
+def _with_gaps_drawn(basis: Basis, x: Tensor, known: Tensor) -> Tensor:
+    """Expectation-maximisation for a Gaussian with independent modes. x starts smoothly filled."""
+    with seeded(0):
+        for _ in range(GAUSSIAN_ROUNDS):
+            coefficients = basis.analyze(x)
+            mean, variance = coefficients.mean(0), coefficients.var(0)
+            for part, seen in zip(x.split(64), known.split(64), strict=True):
+                drawn = basis.synthesize(mean + variance.sqrt() * torch.randn_like(part))
+                part.copy_(conditioned(basis, drawn, part, seen, variance))
+    return x
+
+
+def _fit_condition(
+    settings: Settings, basis: Basis, x: Tensor, given: Tensor, layout: Layout | None
+) -> dict[str, Any]:
+    """Its statistics. The best linear estimate is taken off x."""
+    # A gain for each cell: migrated images, for one, fade a hundredfold with depth.
+    offset, square = moments(given)
+    inside, least, square = square.isfinite(), 1e-3 * channel_scale(square), square.nan_to_num()
+    smooth = torch.from_numpy(uniform_filter(square, 5, axes=range(1, square.ndim)))
+    gain = torch.maximum(smooth.clamp(min=0).sqrt(), least) * inside
+    found: dict[str, Any] = {"condition_offset": offset, "condition_scale": gain}
+    if layout and max(layout.grid) == 1:
+        names = [layout.channel_name(k) for k in range(layout.channels)]
+        found["columns"] = [
+            numbers.describe_column(column.numpy(), name, layout.labels(name))
+            for column, name in zip(given.flatten(1).T, names, strict=True)
+        ]
+        if settings.linear:
+            features = numbers.features(found["columns"], given)
+            centred = features - features.mean(0)
+            gram = centred.T @ centred + PRIOR_EXAMPLES * torch.eye(features.shape[1])
+            found["regression"] = torch.tensordot(torch.linalg.solve(gram, centred.T), x, 1)
+            x -= torch.tensordot(features, found["regression"], 1)
+    elif settings.linear:
+        given = basis.analyze(normalize(given, offset, gain), x.shape[2:])
+        radius = stencil_radius(len(x), given.shape[1], x.ndim - 2)
+        found["stencil"] = fit_stencil(x - x.mean(0), given - given.mean(0), radius)
+        x -= apply_stencil(found["stencil"], given)
+    return found
 
 
 def principal_factors(x: Tensor, rank: int) -> Tensor:
@@ -82,6 +126,8 @@ def fit_statistics(
     fields: Stack,
     conditions: Stack | None = None,
     scale: float | None = None,
+    condition_layout: Layout | None = None,
+    gaps: Gaps | None = None,
 ) -> Statistics:
     """Units, spectrum, band, linear estimate and start. `scale` fixes the units instead."""
     basis, grid = Basis(layout.kinds), layout.grid
@@ -95,34 +141,38 @@ def fit_statistics(
             f"`{name}` is {list(sizes)}; it must lie between {list(low)} and {list(high)}",
         )
     indices = spread_out(len(fields), examples_needed(layout.size))
-    need = 16 * len(indices) * layout.size + 64 * layout.channels * math.prod(modes)
+    need = 24 * len(indices) * layout.size + 64 * layout.channels * math.prod(modes)
     require_memory(need, f"a model on the grid {list(grid)}", "cut patches with `patch`")
 
-    def coefficients(stack: Stack, offset: Tensor, scale: Tensor) -> Tensor:
-        chunks = _chunks(stack, indices, layout.size)
-        return torch.cat([basis.analyze(normalize(one, offset, scale), grid) for one in chunks])
-
-    offset, square = _moments(fields, indices, layout.size)
-    found = {"offset": offset, "scale": _channel_scale(square)}
-    if scale is not None:
-        found = {"offset": torch.zeros_like(offset), "scale": torch.full_like(offset, scale)}
-    x = coefficients(fields, found["offset"], found["scale"])
+    values = _gathered(fields, indices, layout.size)
+    if scale is None:
+        found = fit_cells(settings, layout, values, gaps and gaps.domain)
+    else:
+        unit = values.new_ones(layout.channels, *[1] * len(grid))
+        found = {"offset": 0 * unit, "scale": scale * unit}
+    marginals = [Marginal(**one) if one else None for one in found.get("marginals", ())]
+    known, x = values.isfinite(), torch.empty(values.shape)
+    for part, target in zip(values.split(256), x.split(256), strict=True):
+        target.copy_(
+            normalize(by_channel(marginals, "encode", part), found["offset"], found["scale"])
+        )
+        if gaps or not part.isfinite().all():
+            target.copy_(smooth_fill(target, part.isfinite()))
+    del values
+    require(gaps or known.all(), "the examples have missing values; pass them to fdm.data.Arrays")
+    if gaps and gaps.share:
+        found["gaps"], x = gaps.share, _with_gaps_drawn(basis, x, known)
+    x = basis.analyze(x)
     variance = x.var(0)
     require(variance.sum() > 0, "all training examples are equal, so there is nothing to learn")
     band = list(settings.band or choose_band(variance, layout.kinds))
+    if not settings.band and _tail_is_local(basis, x[:256] - x.mean(0), band):
+        band = choose_band(variance, layout.kinds, BAND_LADDER[1:])
     found["band_share"] = variance[corner(band)].sum() / variance.sum()
 
     if conditions is not None:
-        # A gain for each cell: migrated images, for one, fade a hundredfold with depth.
-        offset, square = _moments(conditions, indices, layout.size)
-        smooth = torch.from_numpy(uniform_filter(square, 5, axes=range(1, square.ndim)))
-        gain = torch.maximum(smooth.clamp(min=0).sqrt(), 1e-3 * _channel_scale(square))
-        found |= {"condition_offset": offset, "condition_scale": gain}
-        if settings.linear:
-            given = coefficients(conditions, offset, gain)
-            radius = stencil_radius(len(x), given.shape[1], len(grid))
-            found["stencil"] = fit_stencil(x - x.mean(0), given - given.mean(0), radius)
-            x -= apply_stencil(found["stencil"], given)
+        given = _gathered(conditions, indices, layout.size)
+        found |= _fit_condition(settings, basis, x, given, condition_layout)
 
     mean = x.mean(0) if settings.center else torch.zeros_like(x[0])
     x -= mean
@@ -139,6 +189,12 @@ def fit_statistics(
     found["data_mean"] = y.mean(0)
 
     centred = (y - y.mean(0)).flatten(1)
+    if (
+        settings.covariance == Covariance()
+        and settings.center
+        and (fit := fit_correlations(centred))
+    ):
+        found["correlations"], found["rest"] = fit[0].view(-1, *y.shape[1:]), fit[1].view_as(y[0])
     rank = max(1, min(MAX_RANK, len(y) // EXAMPLES_PER_FACTOR, centred.shape[1]))
     root = c[corner(band)].sqrt().flatten()
     factors = principal_factors(centred * root, rank) / root * (len(y) >= EXAMPLES_PER_FACTOR)
@@ -149,4 +205,5 @@ def fit_statistics(
         lasting /= lasting.std()
         start = fit_mixture(y, lasting @ principal_factors(lasting, 8).T)
         found |= {f"start_{name}": value for name, value in vars(start).items()}
-    return Statistics(**{name: value.contiguous() for name, value in found.items()})
+    found |= {name: one.contiguous() for name, one in found.items() if isinstance(one, Tensor)}
+    return Statistics(**found)

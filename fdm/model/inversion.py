@@ -53,7 +53,12 @@ class Inversion:
     def prepare(self, problem: Problem) -> Solver:
         posterior, values = problem.posterior(self.method, self.batch_size)
         self.surprise = max(self.surprise, posterior.surprise(values))
-        return lambda seed, members: posterior.draw(values, seed, members)
+
+        def solve(seed: int, members: Sequence[int]) -> tuple[Tensor, Tensor]:
+            x, misfits = posterior.draw(values, seed, members)
+            return x, problem.misfits(x) if any(problem.model.space.marginals) else misfits
+
+        return solve
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -104,7 +109,7 @@ class Refinement(Inversion):
     def prepare(self, problem: Problem) -> Solver:
         model, source = problem.model, problem.source(self.batch_size, tail=True)
         forward: Map = problem.forward
-        if self.refine and not all(one.differentiable for one in problem.forwards):
+        if self.refine and not problem.differentiable:
             x = source.paths.ends[:, None]  # near the answer, so the Jacobian is a local one
             forward = with_surrogate(forward, x, forward(x)[:, None], source.process.c.sqrt())
 
@@ -115,7 +120,7 @@ class Refinement(Inversion):
             if self.refine:
                 noise = Noise([(*key, 3) for key in keys], device=model.device)
                 x = refine(source, forward, x, problem.values, noise)
-            return x.flatten(1), (problem.values - forward(x)).square().mean(1)
+            return x.flatten(1), problem.misfits(x)
 
         return solve
 

@@ -1,21 +1,25 @@
 """From what a user has measured, as it is labelled, to observations on the model's grid."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from fdm.errors import require
-from fdm.io.align import conform, converted, match
-from fdm.io.array import Array
-from fdm.io.readers import Input
+from fdm.io.align import align, conform, converted, match
+from fdm.io.array import IN_MEMORY, Array
+from fdm.io.readers import Input, stacked
 from fdm.io.stations import Stations, names_axes
 from fdm.model.observation import Correlated, Observation, numbers, several
 from fdm.posterior.operators import Blur, Downsample, Points
 from fdm.space.axis import Axis
 from fdm.space.layout import Layout, squeezed
+
+Inside = Callable[[tuple[int, ...]], Tensor | None]
 
 
 @dataclass
@@ -25,6 +29,7 @@ class Placing:
     layout: Layout
     grid: tuple[int, ...]
     operator: Any
+    cases: Axis | None = None
 
     def open(self, source: Any) -> list[Array]:
         return Input.of(source).open([name for name, _ in self.layout.variables], gaps=True)
@@ -36,27 +41,34 @@ class Placing:
             grids = [self.operator.coarse(layout, grid) for grid in grids]
         elif isinstance(self.operator, Points):
             units = layout.variables[0][1] * (len(layout.variables) == 1)
-            return None, _stacked([converted(one, units) for one in arrays])
+            return None, stacked([converted(one, units) for one in arrays])
         elif not isinstance(self.operator, Blur | None):
-            # Its units are its own, and its values lie on the grid only if they say so.
-            if arrays[0].as_is or None in match(arrays[0].axes, layout.axes):
-                return None, _stacked(arrays)
-            arrays, grids = [replace(one, units="") for one in arrays], [*grids, arrays[0].shape]
-            layout = replace(layout, channels=1, channel_axis=None, variables=[["", ""]])
-            order = match(arrays[0].axes, layout.axes)
-            if len(squeezed(arrays[0].shape)) > len(order) or len(arrays) > 1:
-                layout = self.layout
-            grids[-1] = tuple(arrays[0].shape[k or 0] for k in order)
+            # Its units are its own, and its values lie on the model's axes only if they say so.
+            order, shape = match(arrays[0].axes, layout.axes), arrays[0].shape
+            kept = {number: k for number, k in enumerate(order) if k is not None}
+            alone = len(arrays) == 1 and len(squeezed(shape)) <= len(kept)
+            if arrays[0].as_is or not kept or (None in order and not alone):
+                return None, stacked(arrays)
+            arrays = [replace(one, units="") for one in arrays]
+            grids = [
+                *(tuple(grid[k] for k in kept) for grid in grids),
+                tuple(shape[k] for k in kept.values()),
+            ]
+            layout = Layout(axes=[layout.axes[k] for k in kept]) if alone else layout
+        if len(arrays) == 1 and not any(one.stem or one.coordinates for one in arrays[0].axes):
+            for shape in map(layout.shape, grids):
+                if squeezed(shape) == squeezed(arrays[0].shape):
+                    arrays = [replace(arrays[0], values=arrays[0][...].reshape(shape), axes=[])]
         arrays = conform(arrays, layout, grids, gaps=True)
-        stacked = len(arrays[0].shape) > len(layout.shape()) - (len(arrays) > 1)
+        many = len(arrays[0].shape) > len(layout.shape()) - (len(arrays) > 1)
+        if many and self.cases:  # the noise of each time belongs to that time's values
+            arrays = [align(one, [self.cases, *one.axes[1:]]) for one in arrays]
         values = arrays[0][...]
         if len(arrays) > 1:
-            values = np.stack(
-                [one[...] for one in arrays], (layout.channel_axis or 1) - 1 + stacked
-            )
-        if stacked and len(values) == 1:
+            values = np.stack([one[...] for one in arrays], (layout.channel_axis or 1) - 1 + many)
+        if many and len(values) == 1:
             return None, values[0]
-        return arrays[0].axes[0] if stacked else None, values
+        return arrays[0].axes[0] if many else None, values
 
     def like(self, arrays: list[Array], values: Any) -> list[Array]:
         """`values` with the labels of `arrays`."""
@@ -73,9 +85,14 @@ class Placing:
         if isinstance(noise, int | float):
             return self.deviations(self.like(observed, noise))
         arrays, shape = self.open(noise), (len(observed), *observed[0].shape)
+        require(
+            observed[0].path is IN_MEMORY
+            or (arrays[0].path, arrays[0].name) != (observed[0].path, observed[0].name),
+            f"the noise and the values are both {observed[0]}; choose the noise with `noise_key`",
+        )
         arrays = [replace(one, units=one.units or observed[0].units) for one in arrays]
         if not any(axis.stem for axis in arrays[0].axes):
-            values = _stacked(arrays)
+            values = stacked(arrays)
             for kept in shape, (shape[0], 1, *shape[2:]), (1,):
                 if squeezed(values.shape) == squeezed(kept):
                     own = [replace(one, units=arrays[0].units) for one in observed]
@@ -83,7 +100,7 @@ class Placing:
                     return self.deviations(self.like(labelled, values.reshape(kept)))
         return self.deviations(arrays)
 
-    def covariance(self, noise: Correlated, observed: list[Array]) -> Correlated:
+    def covariance(self, noise: Correlated, observed: list[Array], seen: np.ndarray) -> Correlated:
         """Between the values that are seen, in their new order and units."""
         covariance = numbers(noise.covariance)
         count = len(observed) * int(np.prod(observed[0].shape))
@@ -93,19 +110,12 @@ class Placing:
         )
         index = 1.0 + np.arange(count).reshape(len(observed), *observed[0].shape)
         places = self.deviations(self.like([replace(one, units="") for one in observed], index))
-        seen = np.isfinite(self(observed)[1])
         places, scale = places[seen].astype(int) - 1, self.noise(1, observed)[seen]
         return Correlated(covariance[np.ix_(places, places)] * np.outer(scale, scale))
 
 
-def _stacked(arrays: list[Array]) -> np.ndarray:
-    shapes = {array.shape for array in arrays}
-    require(len(shapes) == 1, f"the arrays of {arrays[0].path} differ in shape: {sorted(shapes)}")
-    return np.stack([array[...] for array in arrays]) if len(arrays) > 1 else arrays[0][...]
-
-
 def _of_one_kind(
-    layout: Layout, grid: tuple[int, ...], observed: Any, noise: Any, operator: Any
+    layout: Layout, grid: tuple[int, ...], inside: Inside, observed: Any, noise: Any, operator: Any
 ) -> tuple[Axis | None, list[Observation]]:
     if isinstance(observed, pd.DataFrame) and names_axes(observed, layout):
         observed = Stations(observed)
@@ -117,10 +127,23 @@ def _of_one_kind(
     require(noise is not None, "give `noise`, the observed values' standard deviation")
     placing = Placing(layout, grid, operator)
     axis, values = placing(arrays := placing.open(observed))
+    for sizes in dict.fromkeys([layout.grid, grid]) if operator is None else ():
+        if (mask := inside(sizes)) is not None and values.shape[bool(axis) :] == layout.shape(
+            sizes
+        ):
+            outside = ~layout.to_file(mask.numpy(force=True)[None])[0] & np.isfinite(values)
+            if outside.any():
+                warnings.warn(
+                    f"{outside.sum():,} observed values are outside the domain, and left out",
+                    stacklevel=2,
+                )
+            values[outside] = np.nan
     if isinstance(noise, Correlated):
         require(axis is None, "with correlated noise, give one case and not a stack")
-        return None, [Observation(values, placing.covariance(noise, arrays), operator)]
-    noise = placing.noise(noise, arrays)
+        return None, [
+            Observation(values, placing.covariance(noise, arrays, np.isfinite(values)), operator)
+        ]
+    noise = replace(placing, cases=axis).noise(noise, arrays)
     if axis is None:
         return None, [Observation(values, noise, operator)]
     noises = noise if noise.ndim == values.ndim else [noise] * len(values)
@@ -131,11 +154,16 @@ def _of_one_kind(
 
 
 def observations(
-    layout: Layout, grid: tuple[int, ...], observed: Any, noise: Any, operator: Any
+    layout: Layout,
+    grid: tuple[int, ...],
+    observed: Any,
+    noise: Any,
+    operator: Any,
+    inside: Inside = lambda grid: None,
 ) -> tuple[Axis | None, list[list[Observation]]]:
     """The axis of cases if there are several, and each case's observations of every kind."""
     kinds = [
-        _of_one_kind(layout, grid, **one)
+        _of_one_kind(layout, grid, inside, **one)
         for one in several(operator, observed=observed, noise=noise)
     ]
     axes = [axis for axis, _ in kinds if axis]

@@ -17,15 +17,12 @@ from torch import Tensor
 
 from fdm.classes import plain, require_stored
 from fdm.errors import FdmError, require
-from fdm.io.align import conform
-from fdm.io.array import Rows
 from fdm.io.files import require_no_input
 from fdm.io.output import Output
-from fdm.io.readers import Input
 from fdm.io.stations import Stations
-from fdm.io.unpack import unpacked
 from fdm.model import checkpoint as checkpoints
 from fdm.model.checkpoint import AVERAGE, FORMAT
+from fdm.model.conditions import read_conditions
 from fdm.model.ensemble import Ensemble
 from fdm.model.instrument import Instrument
 from fdm.model.inversion import Inversion, Refinement
@@ -42,7 +39,6 @@ from fdm.space.axis import Axis
 from fdm.space.layout import Layout
 from fdm.space.statistics import Statistics
 
-ODD_SIZE = 20
 # The most modes on the band, and values on the output grid, that a default batch holds.
 CPU_BATCH, GPU_BATCH = (2**16, 2**22), (2**20, 2**25)
 
@@ -144,11 +140,13 @@ class Model(Prior):
             )
             changes = {"steps": sampler.steps if sampler else POSTERIOR_STEPS, **changes}
         settings = built(type(sampler or self.sampler), vars(sampler or self.sampler) | changes)
-        case_axis, conditions = self._conditions(condition)
+        case_axis, conditions = read_conditions(self, condition)
         observation = None
         if observed is not None:
-            require(not case_axis, "with `observed` and an operator, give one case and not a stack")
-            case_axis, cases = observations(self.layout, sizes, observed, noise, operator)
+            require(not case_axis, "with `observed` values, give one condition and not a stack")
+            case_axis, cases = observations(
+                self.layout, sizes, observed, noise, operator, self.space.inside
+            )
             observation = (partial(Refinement, refine=refine) if self.instrument else Inversion)(
                 model=self,
                 cases=cases,
@@ -216,54 +214,6 @@ class Model(Prior):
         values = self.layout.channels * math.prod(grid)
         modes, room = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
         return max(1, min(modes // math.prod(self.space.band), room // values, 1024))
-
-    def _conditions(
-        self, condition: Any
-    ) -> tuple[Axis | None, Callable[[np.ndarray], Tensor | None]]:
-        """The axis of cases if there is a stack of conditions, and a reader of given cases."""
-        layout = self.condition_layout
-        if layout is None:
-            require(condition is None, "this model was not trained on pairs; leave out `condition`")
-            return None, lambda cases: None
-        require(
-            condition is not None,
-            f"this model was trained on pairs and needs `condition`, of shape {layout.shape()}",
-        )
-        # A condition's axis that has no name is the field's.
-        pairs = zip(layout.axes, self.layout.axes, strict=True)
-        layout = replace(
-            layout,
-            axes=[
-                own if own.name else replace(own, name=of.name * (own.size > 1))
-                for own, of in pairs
-            ],
-        )
-        arrays = conform(Input.of(condition).open([name for name, _ in layout.variables]), layout)
-        shape = layout.shape() if len(arrays) == 1 else layout.grid
-        stacked = len(arrays[0].shape) > len(shape)
-        require(
-            arrays[0].shape[stacked:] == shape,
-            f"the condition has shape {arrays[0].shape}; give {shape}, or a stack of those",
-        )
-        arrays = unpacked(
-            [one if stacked else one.arranged([None, *range(len(shape))]) for one in arrays]
-        )
-        rows = Rows(arrays, layout, np.arange(arrays[0].shape[0]))
-
-        def read(cases: np.ndarray) -> Tensor:
-            values = torch.from_numpy(rows[cases if stacked else np.zeros(1, int)])
-            require(
-                values.isfinite().all(), "the condition has values that are missing or not finite"
-            )
-            size = math.sqrt(np.mean(self.space.normalized(values) ** 2))
-            if not 1 / ODD_SIZE < size < ODD_SIZE:
-                warnings.warn(
-                    f"the condition is {size:.2g} times the usual size; check its units",
-                    stacklevel=2,
-                )
-            return values
-
-        return arrays[0].axes[0] if stacked else None, read
 
     def _run(self, job: Callable, total: int, batch: int, devices: int) -> Iterator[np.ndarray]:
         """Share the batches out among copies of the model, and yield them in order."""

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from fdm.errors import require
+from fdm.posterior.operators import Points
 from fdm.space.layout import squeezed
+from fdm.space.marginal import Marginal
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,26 @@ class Observation:
         require(not np.isnan(values).all(), "nothing is observed: every value is NaN")
         self.operator, self.errors = operator, Errors(noise, ~np.isnan(values))
         self.values = self.errors.whiten(torch.from_numpy(values)[None])[0]
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Each value is one channel at one place, with noise of its own."""
+        return isinstance(self.operator, Points | None) and self.errors.root.ndim == 1
+
+    def as_scores(self, marginals: list[Marginal | None], channels: Tensor) -> "Observation":
+        """The same of the scores, in which it is linear. `channels` has that of each value."""
+        errors, found = (
+            self.errors,
+            torch.full((2, math.prod(self.errors.shape)), torch.nan).double(),
+        )
+        values, noise = self.values * errors.root, errors.root.clone()
+        for channel, marginal in enumerate(marginals):
+            if marginal and (chosen := channels[errors.places] == channel).any():
+                pair = (one[chosen].to(marginal.values) for one in (values, noise))
+                values[chosen], noise[chosen] = (one.cpu() for one in marginal.measured(*pair))
+        found[:, errors.places] = torch.stack([values, noise])
+        values, noise = found.view(2, *errors.shape)
+        return Observation(values, noise, self.operator)
 
 
 def several(operator: Any, **arguments: Any) -> list[dict[str, Any]]:

@@ -63,6 +63,8 @@ class Prior(nn.Module):
                 network,
                 centre=self.space.mean[corner(self.space.band)].contiguous(),
                 context_channels=self.space.context_channels,
+                correlations=statistics.correlations,
+                rest=statistics.rest,
                 **arguments,
             )
         except (TypeError, ValueError, RuntimeError) as error:

@@ -1,7 +1,8 @@
 """Observations of one model: from its coefficients to their values, and to a sampler."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import torch
@@ -15,12 +16,13 @@ from fdm.posterior.forward import Forward, bind, examine
 from fdm.posterior.general import GeneralPosterior, Simulations
 from fdm.posterior.linear import LinearPosterior
 from fdm.posterior.measurement import Measurement
-from fdm.posterior.operators import Points
+from fdm.posterior.operators import BuiltIn, Points
 from fdm.posterior.paths import Source, with_tail
 from fdm.posterior.solve import Method, Posterior
 from fdm.sampling.noise import Noise
 from fdm.sampling.sampler import Sampler
 from fdm.space.layout import squeezed
+from fdm.space.space import Space, by_channel
 
 SMALLEST_NOISE = 1e-5  # of the signal; the state has seven digits
 PROBE = Sampler(steps=12)  # for two samples that operators are tried on
@@ -28,6 +30,55 @@ PROBE = Sampler(steps=12)  # for two samples that operators are tried on
 
 def fingerprint(*tensors: Tensor | None) -> list[bytes | None]:
     return [None if one is None else one.numpy(force=True).tobytes() for one in tensors]
+
+
+@dataclass
+class Part:
+    """One observation, bound. `key` tells its operator from others.
+
+    Bounds and categories make every measurement non-linear. One of single cells or points is
+    `solved` as a measurement of the scores instead.
+    """
+
+    space: Space
+    forward: Forward
+    grid: tuple[int, ...] | None
+    given: Observation
+    like: Tensor
+    key: list
+
+    def __post_init__(self) -> None:
+        marginals, self.solved = self.space.marginals, self.given
+        self.in_scores = any(marginals) and self.given.is_pointwise
+        affine = all(one is None or one.is_affine for one in marginals)
+        self.linear = self.forward.linear and (self.in_scores or affine)
+        if self.in_scores:
+            numbers = torch.arange(len(marginals))
+            if self.given.operator is None:
+                numbers = self.forward(
+                    self.like * 0 + numbers.view(-1, *[1] * (self.like.ndim - 2)).to(self.like)
+                )
+            self.channels = numbers.flatten().long().cpu()
+            self.channels = self.channels.repeat(
+                math.prod(self.given.errors.shape) // len(self.channels)
+            )
+            self.solved = self.given.as_scores(marginals, self.channels)
+
+    def smooth(self, scores: Tensor) -> Tensor:
+        return self.forward(
+            scores if self.in_scores else by_channel(self.space.marginals, "soft", scores)
+        )
+
+    def exact(self, scores: Tensor) -> Tensor:
+        if not self.in_scores:
+            return self.forward(by_channel(self.space.marginals, "decode", scores))
+        values = self.forward(scores).reshape(len(scores), -1).clone()
+        for channel, marginal in enumerate(self.space.marginals):
+            if marginal:
+                values[:, self.channels == channel] = marginal.decode(
+                    values[:, self.channels == channel]
+                )
+        return values
 
 
 class Problem:
@@ -41,30 +92,31 @@ class Problem:
         conditions: Tensor | None,
         sampler: Sampler,
     ) -> None:
-        self.model, self.observations, self.sampler = model, observations, sampler
+        self.model, self.sampler = model, sampler
         self.given = model.given(conditions)
         weights = torch.stack([one.sum().real for one in model.parameters()] or [torch.zeros(())])
         # What is measured is known again by what it does: a function's globals may have changed.
         self.key = [model.device, replace(sampler, steps=1), *fingerprint(weights, conditions)]
-        drawn = model.remember(
-            "probes",
-            self.key,
-            lambda: model.draw([(0, 1, 0), (0, 1, 1)], PROBE, model.space.modes, conditions),
+        keys = [(0, 1, 0), (0, 1, 1)]
+        self.probes = model.remember(
+            "probes", self.key, lambda: model.draw_whitened(keys, PROBE, self.given)
         )
-        self.probes = model.space.basis.analyze(drawn)
-        bound = [self._bind(number, grid) for number in range(len(observations))]
-        self.forwards, self.grids, self.probed = zip(*bound, strict=True)
-        self.values = torch.cat([one.values for one in observations]).to(model.device)
+        self.parts = [self._bind(number, one, grid) for number, one in enumerate(observations)]
+        self.differentiable = all(part.forward.differentiable for part in self.parts)
+        self.values = torch.cat([part.solved.values for part in self.parts]).to(model.device)
 
-    def _bind(self, number: int, asked: tuple[int, ...]) -> tuple[Forward, tuple | None, Tensor]:
+    def _bind(self, number: int, observation: Observation, asked: tuple[int, ...]) -> Part:
         """An operator acts on the training grid, or else on the one that was asked for."""
-        model, errors = self.model, []
-        operator, shape = self.observations[number].operator, self.observations[number].errors.shape
+        model, space, errors = self.model, self.model.space, []
+        operator, shape = observation.operator, observation.errors.shape
         grids = [None] if isinstance(operator, Points) else [model.layout.grid, asked]
         for grid in dict.fromkeys(grids):
-            fields = model.space.basis.synthesize(self.probes, grid)
+            fields = by_channel(
+                space.marginals, "soft", space.scores(self.probes, self.given, grid)
+            )
             try:
-                forward = bind(operator, model.layout, fields[0])
+                like = space.decode(self.probes[:1], self.given, grid)[0]
+                forward = bind(operator, model.layout, like, space)
                 found = tuple((probed := forward(fields)).shape[1:])
                 require(
                     squeezed(found) == squeezed(shape),
@@ -74,26 +126,36 @@ class Problem:
             except FdmError as error:
                 errors.append(error)
                 continue
-            key = [self.key, grid, forward.differentiable, forward.linear, fingerprint(probed)]
-            examined = partial(examine, forward, *fields)
-            return model.remember(f"operator {number}", key, examined), grid, probed
+            own = None if isinstance(operator, BuiltIn) else operator  # two may agree on the probes
+            key = [self.key, grid, own, forward.differentiable, forward.linear, fingerprint(probed)]
+            forward = model.remember(f"operator {number}", key, partial(examine, forward, *fields))
+            return Part(space, forward, grid, observation, fields[:1], key)
         raise errors[-1]
 
-    def measure(self, x: Tensor) -> Tensor:
-        """Whitened coefficients (n, band and tail) to all values in the user's units."""
+    def _values(self, x: Tensor, method: Callable[[Part, Tensor], Tensor]) -> list[Tensor]:
         space, z = self.model.space, unflatten(self.model, x.flatten(1).double())
-        pairs = zip(self.forwards, self.grids, strict=True)
-        return torch.cat(
-            [one(space.decode(z, self.given, grid)).reshape(len(x), -1) for one, grid in pairs], 1
-        )
+        return [
+            method(part, space.scores(z, self.given, part.grid)).reshape(len(x), -1)
+            for part in self.parts
+        ]
+
+    def measure(self, x: Tensor) -> Tensor:
+        """Whitened coefficients (n, band and tail) to all values, as the samplers fit them."""
+        return torch.cat(self._values(x, Part.smooth), 1)
 
     def whiten(self, values: Tensor) -> Tensor:
-        parts = values.split([math.prod(one.errors.shape) for one in self.observations], 1)
-        pairs = zip(self.observations, parts, strict=True)
-        return torch.cat([one.errors.whiten(part) for one, part in pairs], 1)
+        errors = [part.solved.errors for part in self.parts]
+        pairs = zip(errors, values.split([math.prod(one.shape) for one in errors], 1), strict=True)
+        return torch.cat([one.whiten(part) for one, part in pairs], 1)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.whiten(self.measure(x))
+
+    def misfits(self, x: Tensor) -> Tensor:
+        """Of the fields that the user gets, in units of the noise that the user gave."""
+        pairs = zip(self.parts, self._values(x, Part.exact), strict=True)
+        misses = [one.given.values.to(y) - one.given.errors.whiten(y) for one, y in pairs]
+        return torch.cat(misses, 1).square().mean(1)
 
     def source(self, batch_size: int, tail: bool) -> Source:
         """With `tail`, its states hold the modes above the band too."""
@@ -109,23 +171,23 @@ class Problem:
         source = Source(model.process, steering, begin, model.statistics.factors)
         if tail := tail and space.band != space.modes:
             source = with_tail(source, flatten(model, space.c[None])[0, model.process.c.numel() :])
-        return model.remember("source", [self.key, tail], lambda: source)
+        return model.remember("source", [self.key, tail, batch_size], lambda: source)
 
     def posterior(self, method: Method, batch_size: int) -> tuple[Posterior, Tensor]:
         """The sampler, and the values in its terms."""
         model, steps = self.model, self.sampler.steps
-        linear = all(one.linear for one in self.forwards)
-        source, probed = (
-            self.source(batch_size, not linear),
-            torch.cat([one.reshape(2, -1) for one in self.probed], 1),
-        )
-        whitened = self.whiten(probed)
+        linear = all(part.linear for part in self.parts)
+        source = self.source(batch_size, not linear)
+        whitened = self.forward(flatten(model, self.probes))
         require(
             whitened.diff(dim=0).abs().max() * SMALLEST_NOISE < 2,
             f"the noise must be at least {SMALLEST_NOISE:g} of the measured signal's spread",
         )
-        kinds = [(one.linear, one.differentiable) for one in self.forwards]
-        key = [self.key, kinds, self.grids, fingerprint(probed)]
+        key = [
+            [part.key for part in self.parts],
+            [part.in_scores for part in self.parts],
+            batch_size,
+        ]
         centre = self.forward(model.space.c.new_zeros(1, model.space.c.numel()))[0] if linear else 0
 
         def make() -> Posterior:
@@ -134,8 +196,10 @@ class Problem:
                 measurement = Measurement(lambda x: self.forward(x) - centre, size, self.values)
                 return LinearPosterior(source, measurement, steps, method)
             made = model.remember("simulations", key, lambda: Simulations(source, self.measure))
-            values, smooth = [*map(self.whiten, made.values)], all(kind[1] for kind in kinds)
-            return GeneralPosterior(source, self.forward, smooth, made, values, steps, method)
+            values = [*map(self.whiten, made.values)]
+            return GeneralPosterior(
+                source, self.forward, self.differentiable, made, values, steps, method
+            )
 
         whole = [key, steps, method, fingerprint(whitened)]
         return model.remember("posterior", whole, make), self.values - centre

@@ -48,6 +48,10 @@ class Settings:
             Gaussian with a trace-class spectrum.
         center: Subtract the data's mean first.
         linear: With a condition, subtract the best linear estimate first.
+        bounds: The least and the greatest value, as [0,null], or [] for none. By default those
+            that the data presses on. A dictionary gives them by variable.
+        categories: Whether values are only those of the data. By default if it has at most 16.
+        gain: Scale each cell by its own deviation. By default if those span a factor of 20.
         tau_min: The smallest clock that is trained. By default from the data's spectrum.
         network: fdm.networks.UNet, MLP, FNO or UNO, or your own class.
         network_args: Its keyword arguments.
@@ -60,6 +64,9 @@ class Settings:
     modes: list[int] | None = None
     center: bool = True
     linear: bool = True
+    bounds: list[float | None] | dict[str, list[float | None]] | None = None
+    categories: bool | dict[str, bool] | None = None
+    gain: bool | None = None
     tau_min: float | None = None
     network: str | Callable[..., nn.Module] = "fdm.networks.UNet"
     network_args: dict[str, Plain] = field(default_factory=dict)

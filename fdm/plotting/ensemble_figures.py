@@ -19,7 +19,7 @@ def cases(found: list[Case], layout: Layout, given_title: str, shared: bool) -> 
         style, error = colours(case.truth[0], layout), abs(case.mean - case.truth)
         if layout.picture == "mask":
             style = {"cmap": "RdGy", "vmin": -0.1, "vmax": 0.1}
-        top = max(np.quantile(error[0], 0.995), case.deviation[0].max())
+        top = max(np.nanquantile(error[0], 0.995), np.nanmax(case.deviation[0]))
         sizes = {"cmap": "magma", "vmin": 0, "vmax": top}
         fields = [case.truth, case.given, case.mean, *case.draws[:2], error, case.deviation]
         for column, (axes, title, field) in enumerate(zip(row, titles, fields, strict=True)):

@@ -3,12 +3,13 @@
 import numpy as np
 
 from fdm.evaluation.ensembles import Calibration
+from fdm.evaluation.uncertainty import against, standard_error
 from fdm.model.model import Model
 from fdm.plotting import ensemble_figures
 from fdm.plotting.report import Report, Table, with_error
 
 ROWS = {
-    "relative_error": ("relative error of the mean", ""),
+    "relative_error": ("error of the mean, relative to the anomaly", ""),
     "mean_absolute_error": ("mean absolute error", ""),
     "mean_deviation": ("mean posterior deviation", ""),
     "crps": ("CRPS", ""),
@@ -32,11 +33,13 @@ def ensemble_report(model: Model, found: dict[str, Calibration]) -> Report:
     scores = columns["fdm"]
     baselines = {name.lower(): one for name, one in columns.items() if name != "fdm"}
     report = Report(scores | baselines, [FLAGS[flag] for flag in scores["flags"]])
+    if scores["undecided"]:
+        names = " and ".join(scores["undecided"])
+        report.findings.append(f"These cases do not settle the ensembles' {names}; more may.")
     report.findings = report.findings or ["No bias, wrong spread or wrong correlation was found."]
     if "gaussian" in baselines:
         gaps = np.subtract(found["Gaussian"].rows["crps"], calibration.rows["crps"])
-        gain, doubt = gaps.mean(), 2 * gaps.std(ddof=1) / len(gaps) ** 0.5
-        verdict = "better than" if gain > doubt else "worse than" if gain < -doubt else "level with"
+        verdict = against(gaps.mean(), standard_error(gaps, calibration.stride))
         report.findings.append(f"By CRPS they are {verdict} the Gaussian posterior.")
     units = "the data's units" if layout.channels == 1 else "each channel's standard deviation"
     report.tables.append(

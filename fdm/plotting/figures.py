@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from fdm.diffusion.basis import Basis
 from fdm.io.files import replacing
 from fdm.space.axis import Axis
+from fdm.space.gaps import smooth_fill
 from fdm.space.layout import Layout
 
 MAX_CHANNELS = 4
@@ -143,7 +144,7 @@ def draw_many(
         axis = layout.axes[0]
         axes.plot(axis.positions(fields.shape[1]), fields.T, linewidth=0.6, alpha=0.8)
         axes.update_datalim(
-            [(axis.positions(1)[0], scale.min()), (axis.positions(1)[0], scale.max())]
+            [(axis.positions(1)[0], np.nanmin(scale)), (axis.positions(1)[0], np.nanmax(scale))]
         )
         axes.set(xlabel=literal(axis.title), ylabel=quantity(layout, channel))
         return
@@ -187,12 +188,13 @@ def side_by_side(sets: dict[str, np.ndarray], layout: Layout) -> Figure:
 def spectra(sets: dict[str, np.ndarray], layout: Layout) -> Figure:
     """Mean power against |k|, about the first set's mean field."""
     figure, grid = panels(1, len(channels(layout)), 5.5, 3.6)
-    basis, centre = Basis(layout.kinds), next(iter(sets.values())).mean(0)
+    basis, centre = Basis(layout.kinds), torch.tensor(next(iter(sets.values()))).nanmean(0)
     shells = basis.wavenumber(centre.shape[1:]).round().long().flatten().numpy()
     counts = np.bincount(shells)
     used = np.flatnonzero(counts)
     for name, fields in sets.items():
-        power = basis.analyze(torch.from_numpy(fields - centre)).square().mean(0).flatten(1).numpy()
+        x = torch.tensor(fields) - centre
+        power = basis.analyze(smooth_fill(x, x.isfinite())).square().mean(0).flatten(1).numpy()
         for channel, axes in enumerate(grid[0]):
             mean = np.bincount(shells, power[channel])[used] / counts[used]
             axes.plot(used + 1, mean, label=name, color=COLOURS.get(name))
@@ -217,7 +219,10 @@ def moments(sets: dict[str, np.ndarray], layout: Layout) -> Figure:
         for half, (label, method) in zip(
             np.split(row, 2), [("mean", "mean"), ("spread", "std")], strict=True
         ):
-            maps = {name: getattr(fields[:, channel], method)(0) for name, fields in sets.items()}
+            maps = {
+                name: getattr(np.ma.masked_invalid(fields[:, channel]), method)(0).filled(np.nan)
+                for name, fields in sets.items()
+            }
             if curves:
                 for name, curve in maps.items():
                     half[0].plot(
@@ -229,7 +234,7 @@ def moments(sets: dict[str, np.ndarray], layout: Layout) -> Figure:
                 half[0].set(title=label, ylabel=quantity(layout, channel))
                 half[0].legend()
                 continue
-            limits = {"vmin": np.min([*maps.values()]), "vmax": np.max([*maps.values()])}
+            limits = {"vmin": np.nanmin([*maps.values()]), "vmax": np.nanmax([*maps.values()])}
             for axes, (name, values) in zip(half, maps.items(), strict=True):
                 image = show(axes, plane(values, layout), f"{name}: {label}", **limits)
                 mark(axes, layout)

@@ -1,8 +1,11 @@
 """The report on a model's samples."""
 
+import math
+
 import numpy as np
 
-from fdm.evaluation.samples import compare, gaussian_fit, memorisation
+from fdm.evaluation.samples import Encoder, compare, gaussian_fit, memorisation
+from fdm.evaluation.uncertainty import against
 from fdm.model.prior import Prior
 from fdm.plotting import figures
 from fdm.plotting.report import Report, Table, with_error
@@ -18,27 +21,35 @@ def subset(stack: Stack, count: int) -> np.ndarray:
 
 
 def sample_report(
-    model: Prior, samples: np.ndarray, train: Stack, held_out: Stack, alike: Stack | None
+    model: Prior,
+    samples: np.ndarray,
+    train: Stack,
+    held_out: Stack,
+    alike: Stack | None,
+    memory: int = 0,
 ) -> Report:
     """Memorisation is judged against `alike`: unseen fields of the training set's own kind.
 
     Without them it is not judged, and `train` is only another share of the held-out fields.
+    Examples less than `memory` apart are not independent.
     """
     room = max(64, MAX_VALUES // model.layout.size)
     seen = subset(train, max(len(samples), min(4096, room)))
-    test, gaussian = (
-        subset(held_out, max(len(samples), min(2000, room))),
-        gaussian_fit(seen, len(samples)),
-    )
+    test = held_out[spread_out(len(held_out), max(len(samples), min(2000, room)))]
+    test = test if memory else test[np.random.default_rng(0).permutation(len(test))]
+    encode, gaussian = Encoder(model.space, model.layout, seen), gaussian_fit(seen, len(samples))
     count = min(len(samples), len(seen))  # distances depend on it, so all sets get the same
-    sets = {"fdm": samples[:count], "Gaussian fit": gaussian[:count], "floor": seen[:count]}
-    scores = compare(model.space, sets, test, seen)
+    gaps = np.resize(test * 0, samples.shape)  # and the same gaps
+    sets = {
+        "fdm": (samples + gaps)[:count],
+        "Gaussian fit": (gaussian + gaps)[:count],
+        "floor": seen[:count],
+    }
+    stride = max(1, min(math.ceil(memory * len(test) / len(held_out)), len(test) // 2))
+    scores = compare(encode, sets, test, seen[min(count // 2, len(seen) - 2) :], stride)
     report = Report({"samples": len(samples), "compared": count, "held_out": len(test), **scores})
 
-    gain, error = scores["advantage"]["energy"], scores["advantage"]["energy_error"]
-    verdict = (
-        "better than" if gain > 2 * error else "worse than" if gain < -2 * error else "level with"
-    )
+    verdict = against(scores["advantage"]["energy"], scores["advantage"]["energy_error"])
     p_value, floor = scores["fdm"]["p_value"], scores["floor"]["p_value"]
     real = "other held-out fields" if alike is None else "training examples"
     report.findings = [
@@ -46,6 +57,10 @@ def sample_report(
         f"A two-sample test {'can' if p_value < 0.01 else 'cannot'} tell them from held-out fields "
         f"(p = {p_value:.3f}; for {real} p = {floor:.3f}).",
     ]
+    if stride > 1:
+        report.findings.append(
+            f"The held-out fields are a series, worth about {len(test) // stride} independent ones."
+        )
     if floor < 0.01 and alike is not None:
         report.findings.append("The held-out fields differ from the training set itself.")
     labels = {"fdm": "fdm", "Gaussian fit": "Gaussian fit", "floor": f"floor ({real})"}
@@ -71,7 +86,7 @@ def sample_report(
             "Copies were not looked for, because the training data was not given."
         )
     else:
-        _add_copies(report, memorisation(model.space, samples, subset(alike, len(test)), train))
+        _add_copies(report, memorisation(encode, samples + gaps, subset(alike, len(test)), train))
     shown, layout = {"data": test, "fdm": samples, "Gaussian fit": gaussian}, model.layout
     report.figures = [
         ("samples", "Held-out fields beside samples.", figures.side_by_side(shown, layout)),

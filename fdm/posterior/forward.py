@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fdm.errors import FdmError, first_line, require
 from fdm.posterior.measurement import DENSE_ENTRIES
-from fdm.posterior.operators import BuiltIn, Map, Operator
+from fdm.posterior.operators import BuiltIn, Map, Matrix, Operator, Points
 from fdm.space.layout import Layout
+from fdm.space.space import Space
 
 STEP = 1e-3  # of the way between two fields, for the finite difference that checks a gradient
 SLOPE_ERROR, LINEAR_ERROR = 0.2, 1e-4  # relative; both allow for a solver in float32
@@ -35,7 +36,7 @@ class Forward:
         except Exception as error:  # the user's code can fail in any way
             raise FdmError(f"the operator {self.name} failed: {first_line(error)}") from error
         if bad := int((~values.isfinite()).reshape(len(values), -1).any(1).sum()):
-            low, high = fields.detach().aminmax()
+            low, high = fields.detach()[fields.isfinite()].aminmax()
             raise FdmError(
                 f"the operator {self.name} returned NaN or infinity for {bad} of {len(values)} "
                 f"fields, which run from {low:.4g} to {high:.4g}; it must accept fields a little "
@@ -48,16 +49,34 @@ def name_of(operator: object) -> str:
     return getattr(operator, "__name__", type(operator).__name__)
 
 
-def bind(operator: Operator | None, layout: Layout, like: Tensor) -> Forward:
-    """`like` is a field that the operator must accept. It gets tensors, or else NumPy arrays."""
+def _within(function: Map, inside: Tensor, averages: bool) -> Map:
+    """Cells outside the domain count in no sum, and in no average."""
+    weight = function(inside[None].double()).clamp(min=1e-9) if averages else inside.new_ones(())
+    return lambda x: function(torch.where(inside.to(x.device), x, 0)) / weight.to(x)
+
+
+def bind(
+    operator: Operator | None, layout: Layout, like: Tensor, space: Space | None = None
+) -> Forward:
+    """`like` is a field that the operator must accept, and NaN outside the domain.
+
+    A user's function gets such fields: tensors, or else NumPy arrays.
+    """
+    inside = like.isfinite()
     if operator is None or isinstance(operator, BuiltIn):
         function = operator.bind(layout, like.shape[1:]) if operator else layout.to_file
+        if isinstance(operator, Points) and space:
+            points = torch.from_numpy(operator.located(layout))
+            function = lambda x: space.at(x, points).mT.squeeze(2)  # noqa: E731
+        elif operator and not inside.all():
+            function = _within(function, inside, not isinstance(operator, Matrix))
         return Forward(function, name_of(operator), linear=True, differentiable=True)
     require(callable(operator), f"`operator` is {operator!r}; it must be a function of one field")
 
     def each(convert: Callable[[Tensor], Any]) -> Forward:
         def function(fields: Tensor) -> Tensor:
-            found = [operator(convert(field.clone())) for field in layout.to_file(fields)]
+            masked = layout.to_file(torch.where(inside.to(fields.device), fields, torch.nan))
+            found = [operator(convert(field.clone())) for field in masked]
             found = [x if isinstance(x, Tensor) else torch.tensor(np.array(x)) for x in found]
             require(not found[0].is_complex(), f"the operator {name_of(operator)} must be real")
             return torch.stack(found).to(fields)

@@ -11,8 +11,9 @@ from torch import Tensor
 from fdm.errors import FdmError, require
 from fdm.posterior.lookahead import Lookahead, measured
 from fdm.posterior.operators import Map
-from fdm.posterior.paths import Source, nearest, progress
+from fdm.posterior.paths import Source, denoised, nearest, progress
 from fdm.posterior.refit import Stage, refit
+from fdm.posterior.secant import fit_by_differences
 from fdm.posterior.solve import STEPS, Method, Posterior
 from fdm.posterior.surrogate import with_surrogate
 from fdm.sampling.noise import Noise
@@ -42,6 +43,7 @@ class GeneralPosterior(Posterior):
     # Of the paths' clocks. Earlier ones would forget the estimate's largest scales, and a waveform
     # that is a cycle off does not bring them back.
     REFIT = range(14, 27, 2)
+    SHAPED = 22  # the clock of the denoiser that shapes a black box's last moves
     AHEAD = 6  # a refit weighs the values by the look-ahead this many clocks later
 
     def __init__(
@@ -58,6 +60,7 @@ class GeneralPosterior(Posterior):
         require(method != "langevin", "`method` langevin needs a linear operator")
         self.forward, self.weighed, self.values = forward, simulations.clocks, values
         self.simulated, self._measured = values[-1], cache(self._measure)
+        self.differentiable = differentiable
         if not differentiable:
             known = torch.stack(simulations.states, 1), torch.stack(values, 1)
             self.forward = with_surrogate(forward, *known, self.process.c.sqrt())
@@ -103,6 +106,27 @@ class GeneralPosterior(Posterior):
             return bool(ours < theirs + 3)
         return False
 
+    def polished(self, x: Tensor, values: Tensor) -> Tensor:
+        """A black box's members move as the denoiser does with z: x + xhat(z + dz) - xhat(z).
+
+        So an edge is moved, and not blurred.
+        """
+        if self.differentiable or not self.chains_work:
+            return super().polished(x, values)
+        process, tau, size = self.process, self.source.paths.clocks[self.SHAPED], x.shape[1]
+
+        def estimate(z: Tensor) -> Tensor:
+            z = z.view(-1, *process.c.shape).float()
+            return denoised(process, z, self.source.steering(z, tau), tau).flatten(1).double()
+
+        def member(parts: Tensor) -> Tensor:
+            return parts[:, :size] + estimate(parts[:, size:])
+
+        u, sig = (scale.flatten() for scale in process.scales(tau))
+        z = u * x + sig * self.noise(0, [0], 6).normal([size])
+        parts, reach = torch.cat([x - estimate(z), z], 1), torch.cat([0 * sig, sig])
+        return member(fit_by_differences(lambda w: self.observe(member(w)), parts, values, reach))
+
     def stage(self, k: int) -> Stage:
         paths = self.source.paths
         stage = Stage(paths.clocks[k], paths.reach(k))
@@ -118,7 +142,7 @@ class GeneralPosterior(Posterior):
                 return (
                     self.chains(values, seed, members, self.clocks(self.steps)).flatten(1).double()
                 )
-        noise, stages = self.noise(seed, members, 3), [*map(self.stage, self.REFIT)]
+        noise, stages = self.noise(seed, members, 7 if retry else 3), [*map(self.stage, self.REFIT)]
         first = self.estimate(values, noise)
         x = refit(self.source, self.forward, first, values, stages, noise)
         before, after = ((values - self.forward(one)).square().mean(1) for one in (first, x))

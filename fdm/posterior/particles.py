@@ -23,6 +23,9 @@ from fdm.sampling.integrators import Multistep
 from fdm.sampling.noise import Noise
 
 PER_MEMBER = 16  # particles
+SHARED = (
+    8  # clocks for which all seeds and cases use the same paths; later ones would make them alike
+)
 GAP = 3.5  # between separate modes, in typical distances between neighbouring paths
 
 
@@ -79,7 +82,7 @@ def weigh(
     """Run a pool over the paths' clocks as far as `clocks` goes, and weigh it at those.
 
     With `known`, the predicted values of the source's paths, the pool starts as those paths and
-    costs nothing until it is first resampled.
+    costs nothing at first.
     """
     process, paths, size = source.process, source.paths, len(noise)
     stepper, spent = Multistep(process), 1.0
@@ -104,5 +107,6 @@ def weigh(
                 z, force, before = z[chosen], force[chosen], log_h[chosen]
                 stepper.select(chosen)
         z = stepper.step(z, force, tau, paths.clocks[k + 1], noise)
+        known = known if k < SHARED else None
         z = paths.states[k + 1] if known else z
     return pool

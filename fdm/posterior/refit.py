@@ -31,10 +31,14 @@ class Stage:
     solve: Map = torch.positive
 
 
+def enough_misfit(count: int) -> float:
+    """The mean square of `count` residuals that an exact member exceeds about once in 10,000."""
+    return 1 + 4 * math.sqrt(2 / count) + 4 / count
+
+
 def polish(forward: Map, x: Tensor, values: Tensor, reach: Tensor) -> Tensor:
     """Move a little those members that miss the values by more than an exact one would."""
-    count = values.shape[-1]
-    enough = 1 + 4 * math.sqrt(2 / count) + 4 / count  # exceeded about once in 10,000
+    enough = enough_misfit(values.shape[-1])
     if ((before := values - forward(x)).square().mean(1) <= enough).all():
         return x
     moved = fit_values(forward, x, values, Stage(0, reach), POLISH, enough)

@@ -77,10 +77,13 @@ class Posterior:
             f"the sampler diverged for {int(failed.sum())} of {len(x)} members, twice, so there is "
             "no result; check `noise`, raise `steps`, or train on simulations of this operator",
         )
+        x = self.polished(x, values)
+        return x, (values - self.observe(x)).square().mean(1)
+
+    def polished(self, x: Tensor, values: Tensor) -> Tensor:
         reach = self.source.paths.reach(POLISHED).flatten()
         reach = torch.nn.functional.pad(reach, (0, x.shape[1] - len(reach)))
-        x = polish(self.observe, x, values, reach)
-        return x, (values - self.observe(x)).square().mean(1)
+        return polish(self.observe, x, values, reach)
 
     def failed(self, values: Tensor, x: Tensor) -> Tensor:
         """A member has failed if it left the prior's range, or fits worse than a prior sample.

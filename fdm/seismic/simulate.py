@@ -69,9 +69,9 @@ def simulate(
     found, notes = open_sections(
         Input(sections, key, Reading(line_bytes=line_bytes)), recipe["patch"]
     )
-    for note in notes:
+    parts = split_patches(found, recipe["patch"], whole=True)
+    for note in *notes, *parts[0].notes:
         print(note)
-    parts = split_patches(found, recipe["patch"])
     rng = np.random.default_rng(seed)
     counts = [held_out] * 3 if like else [pairs, held_out, held_out]
     corners = [rng.permutation(part.corners)[:n] for part, n in zip(parts, counts, strict=True)]

@@ -10,7 +10,7 @@ from fdm.errors import require
 OFFSET = "_offset"  # ends the name of a patch's axis, whose coordinates count from its corner
 # The CF conventions' four kinds of axis, and N for one that counts examples.
 ROLES = {
-    "X": r"x|r?lons?|long|(grid_)?longitude|easting|west_east|projection_x_coordinate"
+    "X": r"x|r?lons?|lo?ng|(grid_)?longitude|easting|west_east|projection_x_coordinate"
     r"|trace|horizontal",
     "Y": r"y|r?lats?|(grid_)?latitude|northing|south_north|projection_y_coordinate",
     "Z": r"z|p?lev(el)?s?|(air_)?pressure(_level)?|isobaric\w*|depth|height|altitude|bottom_top",
@@ -41,11 +41,13 @@ class Axis:
     def _in_degrees(self, direction: str, names: str) -> bool:
         named = re.fullmatch(names, self.attrs.get("standard_name") or self.stem)
         declared = re.fullmatch(rf"deg(rees?)?[ _]?{direction}", self.units.lower())
-        return bool(declared or (named and re.fullmatch(r"|deg\w*|°", self.units.lower())))
+        return bool(
+            declared or (named and re.fullmatch(r"|(decimal )?deg\w*|dd|°", self.units.lower()))
+        )
 
     @property
     def is_longitude(self) -> bool:
-        return self._in_degrees("e(ast)?", "lons?|long|longitude")
+        return self._in_degrees("e(ast)?", "lons?|lo?ng|longitude")
 
     @property
     def is_latitude(self) -> bool:

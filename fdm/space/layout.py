@@ -1,5 +1,6 @@
 """How a user's file arranges one example. Inside fdm it is always (channel, *grid)."""
 
+import json
 import math
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
@@ -8,9 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from fdm.errors import require
-from fdm.space.axis import Axis
+from fdm.space.axis import OFFSET, Axis
 
 MAX_AXIS = 4096  # transforms are dense matrices, one per axis
+WORDS = "labels"  # the attribute of a variable that was text: its distinct values, as JSON
 
 Values = TypeVar("Values", np.ndarray, Tensor)
 
@@ -78,7 +80,24 @@ class Layout:
     def channel_name(self, channel: int) -> str:
         if len(self.variables) == self.channels:
             return self.variables[channel][0]
-        return f"channel {channel}"
+        labels = self.channel_labels and self.channel_labels.labels
+        return labels[channel] if labels else f"channel {channel}"
+
+    def areas(self) -> np.ndarray:
+        """Each cell's share of the ground, with a mean of 1. They shrink towards a pole."""
+        found = np.ones(self.grid)
+        for k, axis in enumerate(self.axes):
+            if axis.is_latitude and axis.coordinates and axis.size > 1 and OFFSET not in axis.name:
+                edges = np.r_[axis.known[0], (axis.known[1:] + axis.known[:-1]) / 2, axis.known[-1]]
+                edges[[0, -1]] = 2 * edges[[0, -1]] - edges[[1, -2]]
+                bands = abs(np.diff(np.sin(np.radians(edges.clip(-90, 90)))))
+                found *= bands.reshape(-1, *[1] * (len(self.axes) - 1 - k))
+        return found / found.mean()
+
+    def labels(self, name: str) -> list[str] | None:
+        """The words that a variable's numbers stand for."""
+        words = self.attrs.get(name, {}).get(WORDS)
+        return json.loads(words) if words else None
 
     def shape(self, grid: tuple[int, ...] | None = None) -> tuple[int, ...]:
         """The shape of one example in the file's order."""

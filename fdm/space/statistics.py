@@ -7,7 +7,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class Statistics:
-    offset: Tensor  # (channel, 1, ...), in the user's units
+    offset: Tensor  # of the scores: (channel, 1, ...), or (channel, *grid) if their size fades
     scale: Tensor
     mean: Tensor  # (channel, *modes): the coefficients of the scaled mean
     c: Tensor  # (channel, *modes): the reference spectrum
@@ -15,9 +15,17 @@ class Statistics:
     data_mean: Tensor  # (channel, *band), of the whitened data
     data_variance: Tensor
     factors: Tensor  # (rank, channel, *band): its leading principal directions
+    unit: Tensor | None = None  # each channel's deviation in the user's units, if it is not `scale`
+    domain: Tensor | None = None  # (channel, *grid), unless every cell has values
+    gaps: float | None = None  # the share of the domain's cells that the examples lack
+    marginals: list[dict] | None = None  # each channel's arguments of a `Marginal`, or none
+    correlations: Tensor | None = None  # factors of the Gaussian that the network corrects
+    rest: Tensor | None = None  # and its variance beside them
     start_weights: Tensor | None = None  # its fitted mixture, unless there is a condition
     start_means: Tensor | None = None
     start_variances: Tensor | None = None
     condition_offset: Tensor | None = None
     condition_scale: Tensor | None = None
     stencil: Tensor | None = None  # the linear estimate from the condition
+    columns: list[dict] | None = None  # of a condition that is numbers or labels
+    regression: Tensor | None = None  # (feature, channel, *grid): the estimate from those

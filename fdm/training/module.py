@@ -3,6 +3,7 @@
 import copy
 import math
 import time
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +25,7 @@ from fdm.resources import require_memory
 from fdm.sampling.noise import lending, seeded
 from fdm.sampling.sampler import Sampler
 from fdm.space.layout import squeezed
+from fdm.training.completion import completed, where_known
 from fdm.training.devices import has_fast_bf16, require_usable
 from fdm.training.optimizer import Muon
 from fdm.training.ranks import on_first_rank
@@ -134,7 +136,13 @@ class ForcedDiffusion(LightningModule):
         statistics = on_first_rank(
             self.trainer,
             lambda: fit_statistics(
-                self.settings, layout, train.fields, train.conditions, examples.scale
+                self.settings,
+                layout,
+                train.fields,
+                train.conditions,
+                examples.scale,
+                examples.condition_layout,
+                examples.gaps,
             ),
         )
         with seeded(self.seed):
@@ -238,14 +246,19 @@ class ForcedDiffusion(LightningModule):
         random: dict[str, Any] = {"generator": generator, "device": self.device}
         with torch.autocast(self.device.type, enabled=False):  # only the network may use bfloat16
             process, given = self.model.process, self.model.given(batch.conditions)
-            y = self.model.space.whiten(batch.fields, given)
+            space, total = self.model.space, None
+            if space.gaps:  # validation must mean the same at every step
+                normal, learned = partial(torch.randn, **random), steering is self.steering
+                x = completed(self.model, batch.fields, given, normal, learned, bool(self.bf16))
+                total = where_known(self.model, batch.fields)
+            y = space.whiten(x if space.gaps else space.encode(batch.fields), given)
             strata = torch.arange(len(y), device=y.device) + torch.rand(len(y), **random)
             tau = process.training_clock(strata / len(y), self.hparams["times"])
             eps = torch.randn(y.shape, **random)
             with lending(generator):
                 z = process.bridge(y, tau, eps)
                 force = steering(z, tau, given.context, bf16=bool(self.bf16))
-            return process.loss(force, y, tau, eps), tau
+            return process.loss(force, y, tau, eps, total), tau
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         accumulate = self.trainer.accumulate_grad_batches

@@ -1,6 +1,6 @@
 """The run folder: who may write to it, and whether the present call can continue it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -38,10 +38,11 @@ def only_writer(run: Path) -> Iterator[None]:
         yield
 
 
-def find(run: Path, recipe: dict) -> tuple[Path, dict] | None:
+def find(run: Path, recipe_after: Callable[[dict | None], dict]) -> tuple[Path, dict] | None:
     """The newest whole checkpoint. A run of another recipe is refused."""
     found = first_whole(paths) if (paths := step_paths(run)) else None
     earlier = found[1] if found else read(best_path(run)) if best_path(run).exists() else None
+    recipe = recipe_after(earlier and earlier["fdm"]["recipe"]["data"])
     if earlier:
         changes = "; ".join(how for _, how in differences(earlier["fdm"]["recipe"], recipe))
         require(not changes, f"{run} holds another run: {changes}. Choose another `run`")

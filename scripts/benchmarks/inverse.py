@@ -29,7 +29,7 @@ SETTINGS = {
     # DPS's step, as a multiple of 1 / |Jacobian|, and whether each mode's noise scales it.
     "DPS": [(1, False), *itertools.product((10, 30, 100, 300, 1000, 3000, 10000), [True])],
     "MMPS": [(1, "cg"), (1, "gmres"), (2, "gmres")],
-    "EKI": [(128, 6), (64, 12), (256, 3)],  # members and iterations: 768 calls
+    "EKI": [(256, 8), (512, 4), (1024, 2)],  # members and iterations: 2,048 calls
 }
 
 
@@ -137,15 +137,20 @@ def peer(
     problem = Problem(model, [Observation(**arguments)], model.layout.grid, None, sampler)
     forward, values, steering = problem.forward, problem.values, model.steering.bind()
     torch.manual_seed(key)
-    if name == "EKI":  # it gets its prior samples for nothing
+    if name == "EKI":  # for the flow, whose solver takes a stack; prior samples are free
         pool = model.remember(
             "pool",
             0,
             lambda: model.draw_whitened(
-                [(9, 0, k) for k in range(256)], model.sampler, problem.given
+                [(9, 0, k) for k in range(1024)], model.sampler, problem.given
             ),
         )
-        z = ensemble_kalman(pool[: setting[0]], forward, values, setting[1])[:members]
+
+        def together(z: torch.Tensor) -> torch.Tensor:
+            fields = model.space.decode(z, problem.given, model.layout.grid)[:, 0]
+            return problem.whiten(torch.tensor(task.operator(fields.numpy())).flatten(1))
+
+        z = ensemble_kalman(pool[: setting[0]], together, values, setting[1])[:members]
     elif name == "MMPS":
         z = mmps(model.process, steering, forward, values, members, 64, *setting)
     else:
@@ -235,6 +240,7 @@ def inverse(
         rows.append((f"{one} {(best := min(tried, key=tried.get))}", partial(peer, one), best))
     cases, first = range(TUNING_CASES, TUNING_CASES + task.cases), None
     for label, draw, setting in rows:
+        problems.CALLS.clear()
         task.model.memory.clear()  # so that each row pays for what it measures once
         found, times = judged(task, draw, setting, cases, task.members)
         first, scores = first or found, found.scores()
@@ -243,6 +249,7 @@ def inverse(
         cells += [
             f"{gap.mean():.3g} +- {gap.std(ddof=1) / len(gap) ** 0.5:.2g} above the first row"
         ]
+        cells += [f"{problems.CALLS['flow'] / task.cases:.0f} calls a case"] * (problem == "flow")
         cells += [f"{sum(times):.0f} s, of which {times[0]:.0f} for the first case"]
         print("|", " | ".join([name, label, *cells]), "|", flush=True)
     train, prior = task.model.data.examples.train.fields, Calibration()

@@ -1,6 +1,7 @@
 """Inverse problems with a simulator: Darcy flow, waveform inversion and Kolmogorov flow."""
 
 import math
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy.linalg import cho_solve_banded, cholesky_banded
 from torch import Tensor
 
 SIZE = 32
+CALLS = Counter[str]()
 SENSORS = np.sort(np.random.default_rng(0).choice(SIZE**2, 100, replace=False))
 LEAST_PERMEABILITY = 0.1  # a sampler's trial fields can be negative, where there is no solution
 
@@ -127,4 +129,6 @@ def vorticities(count: int, seed: int) -> np.ndarray:
 
 def kolmogorov(vorticity: np.ndarray) -> np.ndarray:
     """Every fourth point, one unit of time later."""
-    return advance(np.asarray(vorticity), 1)[::4, ::4]
+    vorticity = np.asarray(vorticity)
+    CALLS["flow"] += vorticity.size // SIZE**2
+    return advance(vorticity, 1)[..., ::4, ::4]

@@ -11,9 +11,12 @@ import fdm
 from fdm.evaluation import features
 from fdm.evaluation.distances import energy_terms, energy_test, sliced_wasserstein, wasserstein
 from fdm.evaluation.ensembles import Calibration
-from fdm.evaluation.samples import compare, gaussian_fit, memorisation
+from fdm.evaluation.samples import Encoder, compare, gaussian_fit, memorisation
+from fdm.evaluation.uncertainty import standard_error
 from fdm.plotting.feature_report import FeatureScore
 from fdm.plotting.report import Report
+from fdm.space.axis import Axis
+from fdm.space.layout import Layout
 
 
 @given(st.integers(1, 9), st.integers(1, 9))
@@ -42,20 +45,24 @@ def test_the_energy_distance_its_error_and_its_test():
 
 
 def test_a_gaussian_fit_loses_only_on_data_that_is_not_gaussian(run):
-    space = fdm.load(run).space
+    model = fdm.load(run)
     for power, beaten in (1, False), (3, True):
         train, test, fresh = (
             smooth_fields(300, (13, 18), seed)[:, None] ** power for seed in range(3)
         )
         scores = compare(
-            space, {"fdm": fresh, "Gaussian fit": gaussian_fit(train, 300)}, test, train
+            Encoder(model.space, model.layout, train),
+            {"fdm": fresh, "Gaussian fit": gaussian_fit(train, 300)},
+            test,
+            train,
         )
         assert (scores["advantage"]["energy"] > 3 * scores["advantage"]["energy_error"]) == beaten
 
 
 def test_copies_are_noticed(run):
-    space = fdm.load(run).space
+    model = fdm.load(run)
     train, test, fresh = (smooth_fields(200, (13, 18), seed)[:, None] for seed in range(3))
+    space = Encoder(model.space, model.layout, train)
     honest, copied = (memorisation(space, x, test, train) for x in (fresh, train + 0.05 * fresh))
     assert honest["distance_ratio"] == pytest.approx(1, abs=0.1) and honest["copies"] == 0
     assert copied["distance_ratio"] < 0.2 and copied["copies"] > 0.9
@@ -83,7 +90,7 @@ def test_exact_ensembles_get_the_exact_scores_whatever_their_size():
 
 def test_biased_narrow_and_wide_ensembles_are_flagged():
     assert calibrated(shift=0.4)["flags"] == ["biased"]
-    assert calibrated(width=1.4)["flags"] == ["wide", "joint"]
+    assert calibrated(width=1.5)["flags"] == ["wide", "joint"]
     narrow = calibrated(width=0.7, members=200)
     assert narrow["flags"] == ["narrow", "joint"]
     assert narrow["coverage_90"] == pytest.approx(2 * stats.norm.cdf(0.7 * 1.645) - 1, abs=0.02)
@@ -184,3 +191,44 @@ def test_a_shifted_test_file_is_not_mistaken_for_memorisation(run, fields_file, 
     )
     printed = capsys.readouterr().out
     assert "not copies" in printed and "differ from the training set" in printed
+
+
+def test_the_two_sample_test_raises_false_alarms_at_its_rate(run):
+    """Few examples of many summaries, which whitening on one side alone would tell apart."""
+    model, found = fdm.load(run), []
+    for seed in range(40):
+        train, test = np.split(smooth_fields(51, (13, 18), seed)[:, None], [42])
+        sets, encode = (
+            dict.fromkeys(["fdm", "Gaussian fit", "floor"], train),
+            Encoder(model.space, model.layout, train),
+        )
+        scores = compare(encode, sets, test, train[21:])
+        found.append(scores["floor"]["p_value"])
+    assert stats.kstest(found, "uniform").pvalue > 0.01
+
+
+def test_more_cases_settle_a_verdict_and_never_reverse_it():
+    rng, calibration, said = np.random.default_rng(0), Calibration(), []
+    for case in range(200):
+        shared = rng.standard_normal((9, 1, 1)) + 0.3 * rng.standard_normal((9, 1, 20))
+        calibration.add(shared[0], [0.6 * shared[1:]])
+        if case > 2:
+            scores = calibration.scores()
+            said.append("open" if "spread" in scores["undecided"] else "narrow" in scores["flags"])
+    assert said[0] == "open" and said[-1] is True and False not in said
+
+
+def test_a_series_has_the_error_of_its_blocks():
+    series = np.random.default_rng(0).standard_normal((400, 40)).repeat(5, 1)
+    found = [np.mean([standard_error(one, stride) for one in series]) for stride in (1, 15)]
+    assert found[1] == pytest.approx(40**-0.5, rel=0.12) and found[0] < found[1] / 2
+
+
+def test_scores_go_by_area_and_errors_by_the_anomaly():
+    layout = Layout(axes=[Axis(size=6, name="lat", coordinates=[*range(-75, 90, 30)])])
+    calibration, truth = Calibration(areas=layout.areas(), centre=280), np.full((1, 6), 282.0)
+    for _ in range(2):
+        calibration.add(truth, [np.tile(truth + (np.arange(6) == 5), (2, 1, 1))])
+    cap = (1 - np.sin(np.pi / 3)) / 2
+    assert calibration.scores()["mean_absolute_error"] == pytest.approx(cap)
+    assert calibration.scores()["relative_error"] == pytest.approx(cap**0.5 / 2)

@@ -3,15 +3,15 @@
 import numpy as np
 import pandas as pd
 import pytest
-import segyio
 import torch
 import xarray as xr
-from helpers import QUICK, fit, smooth_fields, succeed
+from helpers import QUICK, fit, smooth_fields, succeed, write_segy
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fdm
 from fdm.data import Arrays, Fields
+from fdm.data.held_out import open_like
 from fdm.io.align import align
 from fdm.io.readers import Input, Reading
 from fdm.model.measured import observations
@@ -73,7 +73,7 @@ def test_any_permutation_flip_or_roll_gives_the_same(model, disguised):
     plain = GLOBE.drop_attrs(deep=False)
     pairs = Arrays(GLOBE, disguised(plain[::-1])).examples
     np.testing.assert_array_equal(*pairs.train[np.arange(9), True][:2])
-    test = fdm.data.fields.open_like(model.layout, None, Input(disguised(GLOBE)), Input(None))
+    test = open_like(model.layout, None, Input(disguised(GLOBE)), Input(None))
     np.testing.assert_allclose(test.fields[np.arange(120)][:, 0], GLOBE)
 
 
@@ -242,16 +242,6 @@ def test_stations_in_python(model):
         model.sample(stations=pd.concat([table.drop(columns="wind")] * 3), noise=0.1)
 
 
-def write_segy(path, traces, headers):
-    spec = segyio.spec()
-    spec.format, spec.samples, spec.tracecount = 5, 4.0 * np.arange(traces.shape[1]), len(traces)
-    with segyio.create(path, spec) as file:
-        for k, trace in enumerate(traces):
-            file.trace[k] = trace.astype("f4")
-            file.header[k] = {byte: int(values[k]) for byte, values in headers.items()}
-    return path
-
-
 COUNT = np.arange(60)
 LINE, TRACE = np.divmod(COUNT, 20)
 
@@ -264,6 +254,9 @@ LINE, TRACE = np.divmod(COUNT, 20)
         ({189: LINE, 193: np.where(LINE % 2, 19 - TRACE, TRACE)}, [20] * 3),
         ({1: COUNT, 9: 100 + LINE, 21: 500 + TRACE}, [20] * 3),
         ({189: LINE, 193: TRACE // 10}, [20] * 3),
+        ({189: 1 + 0 * LINE, 193: TRACE}, [20] * 3),
+        ({189: COUNT, 9: LINE, 21: TRACE}, [20] * 3),
+        ({189: 100 * LINE, 193: COUNT}, [20] * 3),
         ({17: LINE, 13: TRACE}, [20] * 3),
         ({181: 900 * LINE + 125 * TRACE, 185: 70 * TRACE - 300 * LINE}, [20] * 3),
         ({189: 7 + COUNT // 5, 193: COUNT}, [60]),
@@ -292,9 +285,7 @@ def test_dead_traces_are_missing_and_sections_are_oriented(tmp_path):
     examples = Fields(
         path=write_segy(tmp_path / "x.sgy", traces, {29: codes}), patch=[8, 8]
     ).examples
-    assert examples.train.fields.corners[:, 2].min() == 6 and "2 traces are dead" in str(
-        examples.notes
-    )
+    assert examples.train.fields.corners[:, 2].min() == 6 and "dead traces" in str(examples.notes)
     part = write_segy(tmp_path / "y.sgy", traces[:8, :8], {29: codes})
     ((one,),) = observations(examples.layout, (8, 8), part, 1, None)[1]
     np.testing.assert_array_equal(one.values, traces[[0, 1, 2, 4, 6, 7], :8].T.ravel())

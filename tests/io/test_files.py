@@ -103,8 +103,8 @@ def truncated(save):
     [
         (
             "x.npy",
-            lambda p: np.save(p, np.where(WHOLE[3, 4] == WHOLE, np.nan, WHOLE)),
-            "the first at index [3, 4]",
+            lambda p: np.save(p, np.where(WHOLE[3, 4] == WHOLE, np.inf, WHOLE)),
+            "infinite",
         ),
         ("x.npy", lambda p: p.touch(), "is empty"),
         ("x.npy", truncated(lambda p: np.save(p, WHOLE)), "truncated"),
@@ -141,7 +141,7 @@ def test_patches_never_overlap_across_splits_and_skip_dead_traces(height, width,
 def test_statistics_come_from_the_training_split_alone(tmp_path):
     fields = smooth_fields(40, (9,))
     np.save(tmp_path / "x.npy", fields)
-    train = Fields(path=tmp_path / "x.npy").partition(40)[0]
+    train = Fields(path=tmp_path / "x.npy").examples.train.fields.indices
     fields[np.setdiff1d(np.arange(40), train)] += 1000
     np.save(tmp_path / "x.npy", fields)
     offset = fdm.load(fit(tmp_path / "run", tmp_path / "x.npy")).space.offset

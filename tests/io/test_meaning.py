@@ -103,20 +103,15 @@ def test_masks_links_and_unwritten_cells(tmp_path):
         np.testing.assert_array_equal(Input(tmp_path / "b.h5", key).values(), expected)
 
 
-def test_the_refusal_says_which_cells_are_missing():
+def test_the_refusal_says_which_cells_of_a_condition_are_missing():
     fields = LABELLED.copy()
     fields[:, 2, 3] = fields[4, 5, :2] = np.nan
-    with pytest.raises(
-        fdm.FdmError, match=r"lat 52, lon 3.*1 of 48 cells in every example and 2 in"
-    ):
-        Arrays(fields).open()
+    with pytest.raises(fdm.FdmError, match="lacks 2 values, the first in the cell lat 55, lon 0"):
+        Arrays(LABELLED, fields).open()
 
 
 def everything(data):
-    examples = data.examples
-    order = np.concatenate(data.partition(20)).argsort()
-    parts = examples.train, examples.validation, examples.test
-    return np.concatenate([one.fields[np.arange(len(one))] for one in parts])[order, 0]
+    return data.examples.train.fields.arrays[0][...]
 
 
 def matlab_73(path):

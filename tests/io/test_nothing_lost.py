@@ -20,12 +20,14 @@ from fdm.model.checkpoint import best_path, read
 def test_no_output_replaces_an_input(fields_file, tmp_path, refused):
     for name in "train.npy", "test.npy", "seen.npy":
         shutil.copy(fields_file, tmp_path / name)
+    np.save(tmp_path / "test.npy", -np.load(fields_file))
     run = fit(tmp_path / "run", tmp_path / "train.npy", f"--data.test_path={tmp_path}/test.npy")
     (tmp_path / "link.npy").hardlink_to(tmp_path / "train.npy")
     shutil.copytree(tmp_path, moved := tmp_path / "moved")
     for out in "train.npy", "test.npy", "link.npy", "moved/train.npy":
+        before = (tmp_path / out).read_bytes()
         assert "replace the input" in refused("sample", run, "--out", tmp_path / out)
-        assert (tmp_path / out).read_bytes() == fields_file.read_bytes()
+        assert (tmp_path / out).read_bytes() == before
     np.save(seen := moved / "seen.npy", np.zeros((13, 18)))
     assert "the input" in refused("sample", run, "--observed", seen, "--noise=1", "--out", seen)
     assert "part of a run" in refused("sample", run, "--out", run / "metrics.csv")

@@ -33,7 +33,7 @@ def test_the_exact_posterior_of_a_linear_black_box(tmp_path):
     exact = gain @ values.ravel(), PRIOR - gain @ MATRIX @ PRIOR
     right, wrong = model.sample(500, observed=[values, values + 0.5])
     assert gaussian_misfit(right, *exact) < 4.5 < gaussian_misfit(wrong, *exact)
-    report = fdm.evaluate(model, FIELDS[-40:], operator=linear, train=FIELDS, num=32)
+    report = fdm.evaluate(model, operator=linear, train=FIELDS, num=32)
     assert report["flags"] == [] and report["misfit"] == pytest.approx(1, abs=0.15)
     assert report["crps"] == pytest.approx(report["gaussian"]["crps"], rel=0.1)
     for options, message in [

@@ -51,7 +51,7 @@ class SampleScores(Metric):
         scores = {"sliced_wasserstein": sliced_wasserstein(drawn.flatten(1), real.flatten(1))}
         if self.paired:
             scores["error_of_a_draw"] = float((drawn - real).norm() / real.norm())
-        if self.fields.isfinite().all():
+        if self.fields.isfinite().any():
             scores |= self.data.scores(self.fields.cpu().numpy())
         return {name: torch.tensor(value) for name, value in scores.items()}
 
@@ -129,7 +129,7 @@ class Preview(Callback):
         samples, real = metric.fields.cpu().numpy(), metric.real.numpy()
 
         def publish() -> None:
-            if not np.isfinite(samples).all():
+            if not np.isfinite(samples).any((1, *range(2, samples.ndim))).all():
                 warnings.warn(f"no preview at step {self.last}: the samples diverged", stacklevel=1)
                 return
             spectra = figures.spectra({"data": real, "fdm": samples}, layout)

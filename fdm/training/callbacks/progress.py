@@ -12,6 +12,25 @@ from fdm.training.devices import describe
 LOW_SHARE = 0.95
 
 
+def findings(model: Any) -> list[str]:
+    """What was inferred from the cells, and the option that changes it."""
+    space, lines = model.space, []
+    if space.domain is not None:
+        lines.append(
+            f"Domain: {1 - space.domain.float().mean():.0%} of the cells never have a value"
+        )
+    if space.gaps:
+        lines.append(f"Gaps: {model.statistics.gaps:.2%} of the values are missing, and are drawn")
+    for one in filter(None, space.marginals):
+        lines.append(f"Values: {one.says} (see {'categories' if one.discrete else 'bounds'})")
+    if space.scale[0].numel() > 1:
+        lines.append("Values: their size fades along the grid, so each cell has its own (see gain)")
+    for one in space.columns or ():
+        kind = f"one of {len(one['labels'])} labels" if "labels" in one else "a number"
+        lines.append(f"Condition: {one['name']} is {kind} from {one['low']:g} to {one['high']:g}")
+    return lines
+
+
 def summarize(trainer: Trainer, module: Any) -> None:
     examples, model = module.data.examples, module.model
     layout, share = examples.layout, float(model.statistics.band_share)
@@ -22,6 +41,7 @@ def summarize(trainer: Trainer, module: Any) -> None:
         f"Examples: {len(examples.train):,} for training, {len(examples.validation):,} for "
         f"validation and {len(examples.test):,} for testing",
         f"Grid: {list(layout.grid)} ({', '.join(layout.kinds)}); channels: {layout.channels}",
+        *findings(model),
         f"Band: {list(model.space.band)} modes, which hold {share:.2%} of the variance",
         f"Network: {type(model.steering.network).__name__} with {weights:,} weights",
         f"Device: {describe(module.device)}, in {'bfloat16' if module.bf16 else 'float32'}{ranks}",

@@ -1,0 +1,69 @@
+"""Give missing cells values, since a basis needs all of them. Fields are (n, channel, *grid)."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fdm.diffusion.basis import Basis
+
+SWEEPS = 4  # of Jacobi's method at each resolution
+ITERATIONS = 16  # of conjugate gradients
+
+
+class Gaps(NamedTuple):
+    """`domain` (channel, *grid) is where any example has a value. They lack this `share` of it."""
+
+    domain: np.ndarray | None
+    share: float
+
+
+def _pooled(x: Tensor, *arguments: object, **options: object) -> Tensor:
+    return getattr(functional, f"avg_pool{x.ndim - 2}d")(x, *arguments, **options)
+
+
+def smooth_fill(x: Tensor, known: Tensor) -> Tensor:
+    """Continue the `known` cells nearly harmonically, from coarse to fine."""
+    x, grid = torch.where(known, x, 0), x.shape[2:]
+    if max(grid) == 1:
+        return x
+    halves = [min(2, size) for size in grid]
+    total, weight = (_pooled(one, halves, ceil_mode=True) for one in (x, known.expand_as(x).to(x)))
+    coarse = smooth_fill(total / weight.clamp(min=1e-6), weight > 0)
+    mode = ("linear", "bilinear", "trilinear")[len(grid) - 1]
+    guess = functional.interpolate(coarse, grid, mode=mode)
+    for _ in range(SWEEPS):
+        padded = functional.pad(torch.where(known, x, guess), [1, 1] * len(grid), "replicate")
+        guess = _pooled(padded, 3, 1)
+    return torch.where(known, x, guess)
+
+
+def conditioned(basis: Basis, drawn: Tensor, x: Tensor, known: Tensor, variance: Tensor) -> Tensor:
+    """A draw from a Gaussian with this `variance` in each mode, to one that has x's known cells.
+
+    The correction d is x - drawn where that is known. Elsewhere it minimises d . d / variance.
+    """
+    axes, gaps = tuple(range(2, x.ndim)), ~known
+    variance = variance.clamp(
+        min=1e-7 * variance.amax(tuple(range(1 - x.ndim + 1, 0)), True) + 1e-30
+    )
+    variance = variance / variance.max()
+
+    def filtered(v: Tensor, factor: Tensor) -> Tensor:
+        return gaps * basis.synthesize(basis.analyze(v) * factor)
+
+    def dot(a: Tensor, b: Tensor) -> Tensor:
+        return (a * b).sum(axes, keepdim=True)
+
+    change = smooth_fill(x - drawn, known)
+    r, p, before = -filtered(change, 1 / variance), torch.zeros_like(x), x.new_ones(())
+    for _ in range(ITERATIONS):
+        s = filtered(r, variance)
+        product = dot(r, s)
+        p, before = s + (product / before).nan_to_num(0, 0, 0) * p, product
+        image = filtered(p, 1 / variance)
+        length = (product / dot(p, image)).nan_to_num(0, 0, 0)
+        change, r = change + length * p, r - length * image
+    return drawn + change
