@@ -11,6 +11,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import torch
+from benchmarks.cells import cells
 from benchmarks.files import files, lazy
 from benchmarks.inverse import inverse
 from benchmarks.timing import GPU, clock, command, seconds
@@ -157,4 +158,4 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    auto_cli([quality, evaluations, race, sweep, speed, paper, memory, inverse, files, lazy])
+    auto_cli([quality, evaluations, race, sweep, speed, paper, memory, inverse, files, lazy, cells])

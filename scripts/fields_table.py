@@ -1,9 +1,11 @@
-"""Train and judge four public data sets with the same defaults. docs/results.md names the files."""
+"""Train and judge public data sets with the same defaults. docs/results.md names the files."""
 
+import math
 from pathlib import Path
 
 import numpy as np
 import torch
+from benchmarks.cells import SETS, trained
 from jsonargparse import auto_cli
 
 import fdm
@@ -13,13 +15,6 @@ from fdm.evaluation.samples import gaussian_fit
 from fdm.plotting import figures
 from fdm.plotting.report import with_error
 from fdm.plotting.sample_report import subset
-
-SETS = {
-    "aemet": ("fields/aemet.csv", {}),
-    "darcy": ("fields/darcy_train_16.npz", {"key": "y"}),
-    "burgers": ("fields/burgers_train_16.npz", {"key": "y", "periodic": [2]}),
-    "f3": ("seismic/f3_sections.npz", {"key": "crossline_*", "patch": [32, 32]}),
-}
 
 
 def darcy_at_32(samples: np.ndarray, train: np.ndarray, test: np.ndarray) -> None:
@@ -43,11 +38,12 @@ def darcy_at_32(samples: np.ndarray, train: np.ndarray, test: np.ndarray) -> Non
         )
 
 
-def main(data: Path, out: Path = Path("runs/fields")) -> None:
-    figure, grid = figures.panels(2, len(SETS), 3.3, 2.8)
-    for column, (name, (file, options)) in zip(grid.T, SETS.items(), strict=True):
-        model = fdm.fit(data / file, run=out / name, **options)
-        scores = fdm.evaluate(model, out=out / name / "evaluation")
+def main(data: Path, out: Path = Path("runs/fields"), names: tuple[str, ...] = (*SETS,)) -> None:
+    figure, grid = figures.panels(4, math.ceil(len(names) / 2), 3.3, 2.8)
+    for column, name in zip([*grid[:2].T, *grid[2:].T], names, strict=False):
+        model = trained(name, data, out)
+        scores = fdm.evaluate(model, num=500, out=out / name / "evaluation")
+        print(f"| {name} | {scores['held_out']} held out | {scores['memorisation']} |")
         for key in "sliced_wasserstein", "energy":
             cells = [
                 with_error(scores[row], key)
