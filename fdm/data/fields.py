@@ -10,18 +10,10 @@ import numpy as np
 from fdm.data.base import Examples, FieldData
 from fdm.data.batches import Split
 from fdm.data.held_out import open_like, require_unseen
+from fdm.data.layouts import gaps_of, read_conditions, read_fields
 from fdm.data.patches import open_sections, split_patches
-from fdm.data.sources import (
-    EACH_FILE,
-    Choice,
-    axis_number,
-    conditions_of,
-    describe,
-    layout_of,
-    precision,
-    stacks,
-)
-from fdm.data.splits import Kind, fingerprints, memory, partition
+from fdm.data.sources import Choice, describe, precision
+from fdm.data.splits import MIN_EXAMPLES, Kind, choose_splitting, split_rows
 from fdm.errors import require
 from fdm.io.array import IN_MEMORY, Array, Rows
 from fdm.io.readers import SEGY, Columns, Input, Keys, Reading
@@ -29,40 +21,6 @@ from fdm.io.scan import require_no_mark
 from fdm.io.unpack import unpacked
 from fdm.space.gaps import Gaps
 from fdm.space.layout import MAX_AXIS, Layout
-
-MIN_EXAMPLES = 4
-
-
-def _moved(
-    stored: Array, along: int | None, choice: Choice, option: str, none: bool = True
-) -> int | None:
-    """An axis of `stored` by number, once the examples come first. With `none`, 0 is no axis."""
-    if choice is None or (none and choice == 0):
-        return choice  # type: ignore[return-value]
-    number = axis_number(stored, choice, option)
-    return 0 if number == along else number + (along is None or number < along)
-
-
-def _gaps(rows: Rows) -> Gaps | None:
-    if not any(array.scan.missing for array in rows.arrays):
-        return None
-    for array in rows.arrays:
-        require(
-            array.scan.seen.any(),
-            f"{array} has no value that is not missing. {' '.join(array.notes)}",
-        )
-    seen = np.stack([array.scan.seen for array in rows.arrays]).reshape(1, *rows.layout.shape())
-    seen = rows.layout.from_file(seen)[0]
-    count = np.any([~np.isnan(one.scan.lows) for one in rows.arrays], 0).sum()
-    return Gaps(None if seen.all() else seen > 0, float(1 - seen[seen > 0].mean() / count))
-
-
-def _is_sweep(whole: Split) -> bool:
-    """In the order of a parameter, a block at the end would be a range never trained on."""
-    if whole.conditions is None or max(whole.conditions[np.arange(1)].shape[2:]) > 1:
-        return False
-    steps = np.diff(whole.conditions[np.arange(len(whole))], axis=0)
-    return bool((((steps >= 0).all(0) | (steps <= 0).all(0)) & steps.any(0)).any())
 
 
 class Fields(FieldData):
@@ -157,19 +115,16 @@ class Fields(FieldData):
         if self.how.missing is None and self.earlier is None:
             for array in whole.fields.arrays:
                 require_no_mark(array)
-        self.splitting = self._splitting(whole)
+        self.splitting = choose_splitting(whole, self.split, not self.test_path, self.earlier)
         rows = self.partition(whole)
         parts, gap = [self._select(whole, one) for one in rows], (self.splitting or {}).get("gap")
         if self.test_path:
             parts[2] = self.open_test(self.test_path, examples)
             require_unseen(parts[2], parts[0])
-        notes = [f"Neighbours are alike, so the last examples are held out, {gap} apart"] * bool(
-            gap
-        )
+        notes = [f"Neighbours are alike, so the last examples are held out, {gap} apart"]
+        notes = notes if gap else []
         if unused := count - len({*np.concatenate(rows)}):
-            notes.append(
-                f"{unused:,} examples lie in those gaps or have no value, and are left out"
-            )
+            notes.append(f"{unused:,} examples lie between those or are empty, and are left out")
         return replace(
             examples,
             train=parts[0],
@@ -177,21 +132,9 @@ class Fields(FieldData):
             test=parts[2],
             identity=examples.identity | ({"splitting": self.splitting} if self.splitting else {}),
             notes=examples.notes + notes,
-            gaps=_gaps(whole.fields),
+            gaps=gaps_of(whole.fields),
             memory=gap or 0,
         )
-
-    def _splitting(self, whole: Split) -> dict | None:
-        """None for a run of format 2, which split its rows at random."""
-        if self.earlier is not None and self.split == "auto":
-            return self.earlier.get("splitting")
-        gap = None
-        if self.split != "random":
-            gap = memory(whole.fields, whole.fields[np.arange(1)].size)
-        if self.split == "auto" and (not gap or _is_sweep(whole)):
-            gap = None
-        test = (self.earlier or {}).get("splitting", {}).get("test", not self.test_path)
-        return {"gap": gap, "test": test}
 
     def open_test(self, path: Path, examples: Examples) -> Split:
         require(not self.patch, "a test file does not work with `patch`")
@@ -201,16 +144,7 @@ class Fields(FieldData):
 
     def partition(self, whole: Any) -> list[np.ndarray]:
         """Training, validation and test rows."""
-        if self.splitting is None:
-            return partition(np.arange(len(whole)), None, True)
-        valued = np.any([~np.isnan(one.scan.lows) for one in whole.fields.arrays], 0)
-        marks, rows = fingerprints(whole.fields), np.flatnonzero(valued)
-        groups = np.where(marks == 0, np.arange(len(marks)), marks)[rows]
-        require(
-            (count := len(np.unique(groups))) >= MIN_EXAMPLES,
-            f"{self.path} has {count} distinct examples, and training needs {MIN_EXAMPLES}",
-        )
-        return [rows[one] for one in partition(groups, **self.splitting)]
+        return split_rows(whole.fields, self.splitting)
 
     def test_rows(self, path: Path, count: int) -> np.ndarray:
         return np.arange(count)
@@ -224,33 +158,15 @@ class Fields(FieldData):
             self.path.suffix.lower() not in SEGY,
             f"{self.path} holds seismic sections; cut examples from them with `patch=[64,64]`",
         )
-        stored = source.open()
-        arrays, along = stacks(stored, self.example_axis, self.channel_axis)
-        channels = _moved(stored[0], along, self.channel_axis, "channel_axis")
-        layout = self._with_periodic(layout_of(arrays, channels, "channel_axis"), stored[0], along)
-        require(
-            1 <= len(layout.axes) <= 3 and max(layout.grid) <= MAX_AXIS,
-            f"{arrays[0]} has shape {arrays[0].shape}; after the axis that counts examples, fdm "
-            f"needs 1 to 3 axes of at most {MAX_AXIS} cells, or `patch`",
-        )
+        arrays, layout = read_fields(source, self.example_axis, self.channel_axis, self.periodic)
         given, condition_layout = list[Array](), None
         if condition.key is not None or condition.source is not None:
-            holder = (
-                replace(condition, source=source.source) if condition.source is None else condition
-            )
-            stored = holder.open()
-            given, along = stacks(
-                stored, self._condition_examples(stored[0], arrays[0]), self.condition_channel_axis
-            )
-            channels = _moved(
-                stored[0], along, self.condition_channel_axis, "condition_channel_axis"
-            )
-            given, condition_layout = conditions_of(given, arrays[0], layout, channels)
-        everything, count, arrays = (
-            np.arange(arrays[0].shape[0]),
-            len(arrays),
-            unpacked(arrays + given),
-        )
+            if condition.source is None:
+                condition = replace(condition, source=source.source)
+            axes = self.example_axis, self.condition_channel_axis
+            given, condition_layout = read_conditions(condition, arrays[0], layout, *axes)
+        everything, count = np.arange(arrays[0].shape[0]), len(arrays)
+        arrays = unpacked(arrays + given)
         whole = Split(Rows(arrays[:count], layout, everything))
         if condition_layout:
             whole.conditions = Rows(arrays[count:], condition_layout, everything)
@@ -265,30 +181,6 @@ class Fields(FieldData):
             identity={"checksum": [array.scan.checksum for array in arrays]},
             notes=describe(arrays),
         )
-
-    def _condition_examples(self, condition: Array, fields: Array) -> Choice:
-        """Along the axis of the same name. Else as for the fields, if that is by number."""
-        if (name := fields.axes[0].name) in [axis.name for axis in condition.axes if axis.stem]:
-            return name
-        named = isinstance(self.example_axis, str) and self.example_axis != EACH_FILE
-        return None if named else self.example_axis
-
-    def _with_periodic(self, layout: Layout, stored: Array, along: int | None) -> Layout:
-        if self.periodic is None:
-            return layout
-        require(np.ndim(self.periodic), "`periodic` must be a list of axes")
-        channels = layout.channel_axis if len(layout.variables) == 1 else None
-        numbers = [axis for axis in range(1, len(layout.variable_axes()) + 1) if axis != channels]
-        chosen = {_moved(stored, along, axis, "periodic", none=False) for axis in self.periodic}
-        require(
-            chosen <= set(numbers),
-            f"`periodic` is {self.periodic}, and not all of those are axes of the grid in {stored}",
-        )
-        axes = [
-            replace(axis, basis="fourier" if number in chosen else "cosine")
-            for axis, number in zip(layout.axes, numbers, strict=True)
-        ]
-        return replace(layout, axes=axes)
 
     def _open_patches(self, patch: list[int]) -> Examples:
         require(self.given[1] is None, "a condition does not work with `patch`")

@@ -9,8 +9,8 @@ from fdm.data.batches import Split
 from fdm.data.sources import Choice, paired, stacks
 from fdm.data.splits import fingerprints
 from fdm.errors import require
-from fdm.io.align import conform
 from fdm.io.array import Array, Rows
+from fdm.io.conform import conform
 from fdm.io.readers import Input
 from fdm.io.unpack import unpacked
 from fdm.space.layout import Layout, squeezed

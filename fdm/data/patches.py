@@ -11,8 +11,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fdm.data.sources import Choice, axis_number, example_axis, examples_first
 from fdm.data.splits import HELD_OUT
 from fdm.errors import FdmError, require
-from fdm.io.align import as_volume, converted, oriented
+from fdm.io.align import converted, oriented
 from fdm.io.array import Array
+from fdm.io.conform import as_volume
 from fdm.io.readers import SEGY, Input
 from fdm.io.scan import CHUNK
 from fdm.io.unpack import unpacked

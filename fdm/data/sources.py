@@ -10,11 +10,9 @@ from fdm.io.align import EXAMPLES, align, coordinates_in, match
 from fdm.io.array import Array
 from fdm.io.lazy import Joined
 from fdm.space.axis import Axis
-from fdm.space.layout import Layout
 
 Choice = int | str | None
 EACH_FILE = "file"
-SHORT = 12  # an axis of at most this size may hold channels
 
 
 def axis_number(array: Array, choice: int | str, option: str) -> int:
@@ -168,83 +166,3 @@ def describe(arrays: list[Array]) -> list[str]:
         f"values {one.scan.low:.6g} to {one.scan.high:.6g} {one.units}"
         for one in arrays
     ] + notes
-
-
-def layout_of(arrays: list[Array], channel_axis: int | None, option: str) -> Layout:
-    """`channel_axis` 0 means that there is none, and None that the shape must show it."""
-    first, shape = arrays[0], arrays[0].shape
-    for other in arrays:
-        require(other.shape == shape, f"{first} has shape {shape} and {other} has {other.shape}")
-    layout = Layout(
-        axes=first.axes[1:],
-        variables=[[array.name or "samples", array.units] for array in arrays],
-        attrs={array.name or "samples": array.attrs for array in arrays if array.attrs},
-        dtype=precision(arrays),
-    )
-    if len(arrays) > 1:
-        require(not channel_axis, f"each key makes one channel, so leave out `{option}`")
-        return replace(layout, channels=len(arrays), channel_axis=1)
-    if channel_axis is None and len(shape) > 2:
-        short = [
-            axis
-            for axis, size in enumerate(shape)
-            if axis
-            and (size <= 4 or (size <= SHORT and 4 * size <= sorted(shape[1:])[1]))
-            and (size == 1 or first.axes[axis].role not in ("X", "Y"))
-        ]
-        ones = [axis for axis in short if shape[axis] == 1]
-        require(
-            short == ones and (ones or len(shape) < 5),
-            f"axis {min(set(short) - set(ones), default=1)} of {first}, shape {shape}, could hold "
-            f"channels or be part of the grid; set `{option}` to their axis, or to 0 for none",
-        )
-        channel_axis = ones[0] if ones else 0
-    axis = axis_number(first, channel_axis or 0, option)
-    return replace(
-        layout,
-        axes=[one for index, one in enumerate(first.axes) if index not in (0, axis)],
-        channels=shape[axis] if axis else 1,
-        channel_axis=axis or None,
-        channel_labels=first.axes[axis] if axis else None,
-    )
-
-
-def conditions_of(
-    arrays: list[Array], fields: Array, target: Layout, channel_axis: int | None
-) -> tuple[list[Array], Layout]:
-    """A condition has the target's axes or some of them, and is constant along the others.
-
-    Axes without names are taken for the target's last ones.
-    """
-    first, option = arrays[0], "condition_channel_axis"
-    matched = [] if first.as_is else match(first.axes[1:], target.axes)
-    spare = [k + 1 for k in range(len(first.shape) - 1) if k not in matched]
-    if (
-        channel_axis is None
-        and len(first.shape) == 2
-        and 1 not in [k + 1 for k in matched if k is not None]
-    ):
-        table, size = first.axes[1].labels, first.shape[1]
-        require(
-            table or not 1 < size <= SHORT or size == target.grid[-1] or len(arrays) > 1,
-            f"the condition {first} could be {size} numbers or a profile along the last axis; set "
-            f"`{option}` to 1 for numbers, or to 0 for a profile",
-        )
-        channel_axis = int(bool(table) and size != target.grid[-1])
-    elif channel_axis is None and len(first.shape) - 1 <= len(target.axes):
-        channel_axis = 0
-    elif channel_axis is None:
-        channel_axis = spare[0] if len(spare) == 1 else target.channel_axis
-    if channel_axis and len(arrays) == 1 and not first.axes[channel_axis].stem:
-        axes = [
-            replace(one, name="channel") if k == channel_axis else one
-            for k, one in enumerate(first.axes)
-        ]
-        arrays = [replace(first, axes=axes, as_is=False)]
-    own = layout_of(arrays, channel_axis, option)
-    missing = len(target.axes) - len(own.axes)
-    require(missing >= 0, f"the condition {first} has more axes than the target")
-    place = own.channel_axis and own.channel_axis + missing * (own.channel_axis > 1)
-    axes = replace(own, axes=target.axes, channel_axis=place).variable_axes()
-    arrays = [paired(one, fields, axes, sizes=None, partly=True) for one in arrays]
-    return arrays, layout_of(arrays, place if len(arrays) == 1 and place else 0, option)

@@ -4,11 +4,14 @@ from typing import Literal
 
 import numpy as np
 
+from fdm.data.batches import Split
+from fdm.errors import require
 from fdm.io.array import Rows
 from fdm.space.layout import Stack
 
 Kind = Literal["auto", "random", "blocks"]
 
+MIN_EXAMPLES = 4
 HELD_OUT, MAX_HELD_OUT = 0.15, 2000  # for validation, and again for testing
 PAIRS, MAX_VALUES = 256, 2**21  # that are compared at each lag
 LONGEST = 0.05  # of the examples: a season or a trend is never forgotten, so the gap stops here
@@ -42,6 +45,38 @@ def memory(fields: Stack, size: int) -> int:
     # The last lag at which it is still alike, since a daily cycle comes back.
     alike = [distance(fields[starts + lag]) < FORGOTTEN * anywhere for lag in lags]
     return int(lags[min(len(lags) - 1, np.flatnonzero(alike).max(initial=0) + 1)])
+
+
+def _is_sweep(whole: Split) -> bool:
+    """In the order of a parameter, a block at the end would be a range never trained on."""
+    if whole.conditions is None or max(whole.conditions[np.arange(1)].shape[2:]) > 1:
+        return False
+    steps = np.diff(whole.conditions[np.arange(len(whole))], axis=0)
+    return bool((((steps >= 0).all(0) | (steps <= 0).all(0)) & steps.any(0)).any())
+
+
+def choose_splitting(whole: Split, kind: Kind, test: bool, earlier: dict | None) -> dict | None:
+    """The arguments of `partition`. A run keeps its own; format 2 has none, and split at random."""
+    kept = (earlier or {}).get("splitting")
+    kept = kept if isinstance(kept, dict) else None
+    if earlier is not None and kind == "auto":
+        return kept
+    gap = None if kind == "random" else memory(whole.fields, whole.fields[np.arange(1)].size)
+    if kind == "auto" and (not gap or _is_sweep(whole)):
+        gap = None
+    return {"gap": gap, "test": kept["test"] if kept else test}
+
+
+def split_rows(fields: Rows, splitting: dict | None) -> list[np.ndarray]:
+    if splitting is None:
+        return partition(np.arange(len(fields)), None, True)
+    marks, rows = fingerprints(fields), np.flatnonzero(fields.valued())
+    groups = np.where(marks == 0, np.arange(len(marks)), marks)[rows]
+    require(
+        (count := len(np.unique(groups))) >= MIN_EXAMPLES,
+        f"{fields.arrays[0]} has {count} distinct examples, and training needs {MIN_EXAMPLES}",
+    )
+    return [rows[one] for one in partition(groups, **splitting)]
 
 
 def fingerprints(rows: Rows) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Bring a labelled array into line with the axes and the units that a model knows."""
 
 import itertools
-import json
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,7 +14,6 @@ from fdm.io.array import Array
 from fdm.io.lazy import Converted
 from fdm.io.units import conversion
 from fdm.space.axis import OFFSET, Axis
-from fdm.space.layout import WORDS, Layout
 
 NEAR = 0.2  # of a cell: rounded coordinates are the same, and a staggered grid is not
 EXAMPLES = "example"  # the name under which two axes of examples are matched
@@ -276,71 +274,3 @@ def _nearest(places: np.ndarray, ours: Axis, period: float | None) -> tuple[np.n
         & (gap > np.interp(places, np.sort(known), reach[known.argsort()]))
     )
     return np.where(cells < 0, -1, first[cells] % len(places)), bool(between.any())
-
-
-def conform(
-    arrays: list[Array], layout: Layout, grids: Sequence[Sequence[int]] = (), gaps: bool = False
-) -> list[Array]:
-    """One aligned array for each of the layout's variables, or one that holds all channels.
-
-    With `gaps`, a variable that is not given is all NaN.
-    """
-    names, units = zip(*layout.variables, strict=True)
-    require(
-        len({(array.name, array.path) for array in arrays})
-        == len({array.name for array in arrays}),
-        f"{arrays[0].path} is one of several files with the same array; give one file here",
-    )
-    if len(arrays) > 1 and not arrays[0].name:  # the lines of a SEG-Y file
-        arrays = [as_volume(arrays)]
-    axes = layout.variable_axes()
-    sizes = [[axis.size for axis in layout.variable_axes(tuple(grid))] for grid in grids]
-    given = {array.name: array for array in arrays}
-    if len(names) > 1 and set(given) <= set(names) and (gaps or len(given) == len(names)):
-        blank = replace(arrays[0], values=np.broadcast_to(np.nan, arrays[0].shape), units="")
-        arrays = [given.get(name, blank) for name in names]
-    elif len(names) > 1 and len(arrays) == 1:
-        axes = [Axis(size=len(names), name="variable", labels=list(names)), *axes]
-        sizes, units = [[len(names), *one] for one in sizes], (units[0] * (len(set(units)) == 1),)
-    elif len(names) == 1 and len(arrays) > 1:
-        axes, sizes, units = layout.axes, [*map(list, grids)], units * len(arrays)
-    require(
-        len(arrays) in (1, layout.channels),
-        f"{arrays[0].path} gives {len(arrays)} arrays, for {layout.channels} channels",
-    )
-    if len(arrays) == len(names):
-        arrays = [
-            _in_words(one, layout.labels(name)) for one, name in zip(arrays, names, strict=True)
-        ]
-    found = [
-        align(array, axes, unit, sizes=sizes, gaps=gaps)
-        for array, unit in zip(arrays, units, strict=True)
-    ]
-    shapes = {array.shape for array in found}
-    require(len(shapes) == 1, f"the arrays of {arrays[0].path} differ in shape: {sorted(shapes)}")
-    return found
-
-
-def _in_words(array: Array, known: list[str] | None) -> Array:
-    """Text, as the numbers that training gave to its values."""
-    words = json.loads(array.attrs.get(WORDS, "null"))
-    if not words and (not known or array.as_is):
-        return array
-    require(
-        words and known and set(words) <= set(known),
-        f"the condition is {', '.join(words or ['numbers'])}, and training had "
-        f"{', '.join(known or ['numbers'])}",
-    )
-    codes = np.array([(known or []).index(word) for word in words])
-    return replace(array, values=codes[array[...].astype(int)])
-
-
-def as_volume(lines: list[Array]) -> Array:
-    """(time, line, trace)."""
-    first = lines[0]
-    require(
-        len({line.shape for line in lines}) == 1,
-        f"the lines of {first.path} differ in length, so they form no volume",
-    )
-    axes = [first.axes[0], Axis(size=len(lines), name="line"), first.axes[1]]
-    return replace(first, values=np.stack([line.values for line in lines], 1), axes=axes)

@@ -132,6 +132,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.indices)
 
+    def valued(self) -> np.ndarray:
+        """Which examples have any value."""
+        return np.any([~np.isnan(one.scan.lows) for one in self.arrays], 0)[self.indices]
+
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
         rows = np.stack([array.rows(self.indices[indices]) for array in self.arrays], 1)
         return self.layout.from_file(rows.reshape(len(rows), *self.layout.shape()))

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fdm.errors import require
-from fdm.io.align import conform
 from fdm.io.array import Array, Rows
+from fdm.io.conform import conform
 from fdm.io.readers import Input
 from fdm.io.unpack import unpacked
 from fdm.model.prior import Prior

@@ -10,8 +10,9 @@ import pandas as pd
 from torch import Tensor
 
 from fdm.errors import require
-from fdm.io.align import align, conform, converted, match
+from fdm.io.align import align, converted, match
 from fdm.io.array import IN_MEMORY, Array
+from fdm.io.conform import conform
 from fdm.io.readers import Input, stacked
 from fdm.io.stations import Stations, names_axes
 from fdm.model.observation import Correlated, Observation, numbers, several
