@@ -98,7 +98,7 @@ def evaluate(
         given = None if model.instrument else model.condition_layout
         unseen = open_like(model.layout, given, Input.of(held_out), Input.of(condition))
     if examples and held_out is not None:
-        require_unseen(unseen, examples.train)
+        require_unseen(unseen, [examples.train, examples.validation])
     require(len(unseen) >= 2, "there is one held-out example; judging needs at least two")
     if out:
         claim_folder(Path(out))

@@ -29,7 +29,7 @@ def sample(
     bf16: bool | None = None,
     batch_size: int | None = None,
     devices: int = 1,
-    condition: float | list[float] | dict[str, float | str] | str | None = None,
+    condition: float | list[float | str] | dict[str, float | str] | str | None = None,
     condition_key: str | list[str] | None = None,
     observed: Path | None = None,
     key: str | list[str] | None = None,

@@ -9,7 +9,7 @@ import numpy as np
 
 from fdm.data.base import Examples, FieldData
 from fdm.data.batches import Split
-from fdm.data.held_out import open_like, require_unseen
+from fdm.data.held_out import open_like, require_no_marks, require_unseen
 from fdm.data.layouts import gaps_of, read_conditions, read_fields
 from fdm.data.patches import open_sections, split_patches
 from fdm.data.sources import Choice, describe, precision
@@ -113,14 +113,13 @@ class Fields(FieldData):
             f"{MIN_EXAMPLES}; set `example_axis`, or to cut many from one section `patch`",
         )
         if self.how.missing is None and self.earlier is None:
-            for array in whole.fields.arrays:
-                require_no_mark(array)
+            require_no_marks(whole)
         self.splitting = choose_splitting(whole, self.split, not self.test_path, self.earlier)
         rows = self.partition(whole)
         parts, gap = [self._select(whole, one) for one in rows], (self.splitting or {}).get("gap")
         if self.test_path:
             parts[2] = self.open_test(self.test_path, examples)
-            require_unseen(parts[2], parts[0])
+            require_unseen(parts[2], parts[:2], strictly=self.splitting is not None)
         notes = [f"Neighbours are alike, so the last examples are held out, {gap} apart"]
         notes = notes if gap else []
         if unused := count - len({*np.concatenate(rows)}):
@@ -140,6 +139,8 @@ class Fields(FieldData):
         require(not self.patch, "a test file does not work with `patch`")
         layouts = examples.layout, examples.condition_layout
         test = open_like(*layouts, *self.inputs(path, None), self.example_axis)
+        if self.how.missing is None and self.splitting:
+            require_no_marks(test)
         return self._select(test, self.test_rows(path, len(test)))
 
     def partition(self, whole: Any) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """Test examples from another file or array."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from fdm.errors import require
 from fdm.io.array import Array, Rows
 from fdm.io.conform import conform
 from fdm.io.readers import Input
+from fdm.io.scan import require_no_mark
 from fdm.io.unpack import unpacked
 from fdm.space.layout import Layout, squeezed
 
@@ -58,12 +60,29 @@ def open_like(
     return found
 
 
-def require_unseen(test: Split, train: Split) -> None:
-    if isinstance(test.fields, Rows) and isinstance(train.fields, Rows):
-        ours, theirs = fingerprints(test.fields), fingerprints(train.fields)
-        count = int(np.isin(ours[ours != 0], theirs).sum())
-        require(
-            not count,
-            f"{count:,} of the {len(test):,} examples of {test.fields.arrays[0].path} were trained "
-            "on, so they test nothing; give other examples",
-        )
+def require_no_marks(split: Split) -> None:
+    for rows in split.fields, split.conditions:
+        if isinstance(rows, Rows):
+            for array in rows.arrays:
+                require_no_mark(array, rows.layout.channel_axis if len(rows.arrays) == 1 else None)
+
+
+def require_unseen(test: Split, used: list[Split], strictly: bool = True) -> None:
+    """Short logs of a few categories repeat by chance, and as often among the `used` examples."""
+    known = [fingerprints(one.fields) for one in used if isinstance(one.fields, Rows)]
+    if not (known and isinstance(test.fields, Rows)):
+        return
+    ours, theirs = fingerprints(test.fields), np.concatenate(known)
+    counts = np.unique(theirs[theirs != 0], return_counts=True)[1]
+    count, chance = (
+        int(np.isin(ours[ours != 0], theirs).sum()),
+        counts[counts > 1].sum() / len(theirs),
+    )
+    text = (
+        f"{count:,} of the {len(test):,} examples of {test.fields.arrays[0].path} were trained on, "
+        "so they test nothing"
+    )
+    explained = count <= 1.5 * chance * len(test) + 3 * bool(chance) and count < len(test)
+    require(not count or explained or not strictly, f"{text}; give other examples")
+    if count:
+        warnings.warn(text, stacklevel=2)

@@ -86,12 +86,13 @@ class Simulated(FieldData):
         values += torch.from_numpy(np.random.default_rng(0).standard_normal(values.shape))
 
         x, trained = torch.from_numpy(fields).nan_to_num(), len(parts[0])
-        scale = x[:trained].transpose(0, 1).flatten(1).std(1).clamp(min=1e-300)
+        cells = np.moveaxis(fields[:trained], 1, 0).reshape(layout.channels, -1)
+        scale = torch.from_numpy(np.nanstd(cells, 1, ddof=1)).clamp(min=1e-300)
         scale = scale.double().repeat_interleave(layout.size // layout.channels)
         ridge, left_out = fit_ridge(values[:trained], x[:trained].flatten(1) / scale)
         estimates = scale * torch.cat([left_out, ridge(values[trained:])])
         edges = list(itertools.accumulate(map(len, parts)))[:-1]
-        given = np.split(estimates.view(x.shape).numpy(), edges)
+        given = np.split(estimates.view(x.shape).numpy() + 0 * fields, edges)
         train, validation, test = map(Split, parts, given)
         return replace(
             examples,

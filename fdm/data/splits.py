@@ -52,7 +52,11 @@ def _is_sweep(whole: Split) -> bool:
     if whole.conditions is None or max(whole.conditions[np.arange(1)].shape[2:]) > 1:
         return False
     steps = np.diff(whole.conditions[np.arange(len(whole))], axis=0)
-    return bool((((steps >= 0).all(0) | (steps <= 0).all(0)) & steps.any(0)).any())
+    dated = any(
+        "." in one.name or one.axes[0].role == "T"
+        for one in getattr(whole.conditions, "arrays", ())
+    )
+    return not dated and bool(((steps > 0).all(0) | (steps < 0).all(0)).any())
 
 
 def choose_splitting(whole: Split, kind: Kind, test: bool, earlier: dict | None) -> dict | None:

@@ -34,6 +34,12 @@ def correlated_steering(
     return (sig * (estimate - u * a)).view_as(z), estimate.view_as(z)
 
 
+def is_shared(factors: Tensor, rows: Tensor) -> Tensor:
+    """(factor, 1): false for one that is mostly a single example, as an outlier's is."""
+    power = (factors @ rows.T).square()
+    return power.amax(1, True) < 0.5 * power.sum(1, True)
+
+
 def fit_correlations(y: Tensor) -> tuple[Tensor, Tensor] | None:
     """L and rest from centred (example, mode), unless they would explain too little.
 
@@ -58,4 +64,4 @@ def fit_correlations(y: Tensor) -> tuple[Tensor, Tensor] | None:
     if rest.sum() >= (1 - WORTH) * (1 - rank / y.shape[1]) * variance.sum():
         return None
     found, sizes = directions(everything)
-    return sizes[:, None] * found, rest.clamp(min=LEAST_REST)
+    return sizes[:, None] * found * is_shared(found, y), rest.clamp(min=LEAST_REST)

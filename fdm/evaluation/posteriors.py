@@ -1,6 +1,7 @@
 """Posteriors of held-out fields, from their conditions or from simulated measurements."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,8 @@ from fdm.model.measured import Placing
 from fdm.model.model import Model
 from fdm.model.observation import Correlated, Errors, several
 from fdm.posterior.forward import bind
-from fdm.posterior.operators import Points
+from fdm.posterior.operators import Points, supported
+from fdm.space import numbers
 from fdm.space.gaps import smooth_fill
 from fdm.space.layout import Stack, spread_out, squeezed
 from fdm.space.ridge import fit_ridge
@@ -31,7 +33,7 @@ class Measuring:
     def __init__(
         self, model: Model, like: np.ndarray, operator: Any, noise: Any, mask: Any
     ) -> None:
-        self.operator, self.noises, self.parts = operator, [], []
+        self.operator, self.layout, self.noises, self.parts = operator, model.layout, [], []
         self.space, field = model.space, torch.ones(like.shape).double()
         field = self.whole(like)[0].masked_fill(
             ~self.space.known(field.to(model.device)).cpu(), torch.nan
@@ -63,6 +65,13 @@ class Measuring:
         """Each instrument's noisy values of one (channel, *grid) field."""
         rng, x = np.random.default_rng([key, 2, 2, 2]), self.whole(field)
         return [errors.added(forward(x)[0].numpy(), rng) for forward, errors in self.parts]
+
+    def where_known(self, values: list[np.ndarray], field: np.ndarray) -> list[np.ndarray]:
+        known, found = torch.tensor(np.isfinite(field)), []
+        for one, kind in zip(values, several(self.operator), strict=True):
+            seen = supported(kind["operator"], self.layout, known)
+            found.append(one if seen is None else np.where(seen, one, np.nan))
+        return found
 
     def whitened(self, values: list[np.ndarray]) -> torch.Tensor:
         pairs = zip(self.parts, values, strict=True)
@@ -137,6 +146,14 @@ def calibrate(
     for number, case in enumerate(tqdm(cases, "Ensembles", unit="case", delay=1)):
         truth, given, key = fields[np.array([case])][0], None, seed * len(cases) + number
         evidence: Any = None
+        columns = model.space.columns
+        new = (
+            columns
+            and conditions
+            and numbers.unknown(columns, torch.tensor(conditions[np.array([case])]))[0]
+        )
+        if new or np.isnan(truth).all():
+            continue
         if (
             conditions is not None
             and model.condition_layout
@@ -152,8 +169,11 @@ def calibrate(
             options |= measuring.arguments(evidence := measuring(key, truth))
             picture = evidence[0].ndim == len(layout.shape()) and not isinstance(operator, Points)
             given = layout.from_file(evidence[0][None])[0] if picture else None
-            if operator is None:  # nothing is measured where the truth has a gap
-                options["observed"] = evidence[0] + 0 * layout.to_file(truth[None])[0]
+            if not np.isfinite(truth).all():  # nothing is measured where the truth has a gap
+                seen = measuring.where_known(evidence, truth)
+                if any(np.isnan(one).all() for one in seen):
+                    continue
+                options |= measuring.arguments(seen)
         ensemble = model.stream(members, seed=key, **options)
         found["fdm"].add(truth, map(layout.from_file, ensemble.batches), given)
         if ensemble.observation:
@@ -170,4 +190,8 @@ def calibrate(
                     )
                 ],
             )
+    why = "have no measured value, or a label that training had not"
+    require((count := len(found["fdm"].joint)) >= 2, f"nearly all held-out cases {why}")
+    if count < len(cases):
+        warnings.warn(f"{len(cases) - count} cases {why}, and are left out", stacklevel=2)
     return found

@@ -35,6 +35,10 @@ def conform(
         blank = replace(arrays[0], values=np.broadcast_to(np.nan, arrays[0].shape), units="")
         arrays = [given.get(name, blank) for name in names]
     elif len(names) > 1 and len(arrays) == 1:
+        require(
+            arrays[0].as_is or not any(map(layout.labels, names)),
+            f"{arrays[0]} must hold {', '.join(names)} by name, since some are text",
+        )
         axes = [Axis(size=len(names), name="variable", labels=list(names)), *axes]
         sizes, units = [[len(names), *one] for one in sizes], (units[0] * (len(set(units)) == 1),)
     elif len(names) == 1 and len(arrays) > 1:

@@ -58,8 +58,8 @@ def scan(array: Any) -> Scan:
     return Scan(checksum, seen.reshape(array.shape[1:]), lows, highs, np.array(hashes))
 
 
-def require_no_mark(array: Any) -> None:
-    """Refuse an extreme like -999 that stands far from all other values."""
+def require_no_mark(array: Any, channel_axis: int | None = None) -> None:
+    """Refuse an extreme like -999 that stands far from all other values of its channel."""
     found = array.scan
     for extreme, others in (found.low, found.lows), (found.high, found.highs):
         mark = re.fullmatch(
@@ -72,11 +72,17 @@ def require_no_mark(array: Any) -> None:
         )
         if not (mark or alone):
             continue
-        low, high, count = math.inf, -math.inf, 0
+        lows, highs, counts = [], [], []
         for values in _parts(array):
-            count += int((values == extreme).sum())
+            values = values.reshape(len(values), *array.shape[1:])
+            values = np.moveaxis(values, channel_axis, 0) if channel_axis else values[None]
+            values = values.reshape(len(values), -1)
             kept = (values != extreme) & ~np.isnan(values)
-            low, high = values.min(initial=low, where=kept), values.max(initial=high, where=kept)
+            counts.append((values == extreme).sum(1))
+            lows.append(values.min(1, initial=math.inf, where=kept))
+            highs.append(values.max(1, initial=-math.inf, where=kept))
+        k = np.sum(counts, 0).argmax()
+        low, high, count = np.min(lows, 0)[k], np.max(highs, 0)[k], int(np.sum(counts))
         require(
             not high > low
             or max(low - extreme, extreme - high) <= (FAR_MARK if mark else FAR) * (high - low),

@@ -73,7 +73,8 @@ def _gain(x: Tensor, found: dict, tables: list, always: bool) -> dict[str, Tenso
     mean = x.nanmean(0, dtype=torch.float64)
     deviation = torch.stack([(part - mean).square().nansum(0) for part in x.split(256)]).sum(0)
     deviation = (deviation / x.isfinite().sum(0)).sqrt()
-    moving = (deviation > 1e-6 * mean.abs()) & (x.isfinite().sum(0) >= 8)
+    common = x.isfinite().sum(0) >= 8  # the mean of fewer would give them away
+    moving = (deviation > 1e-6 * mean.abs()) & common
     offset, scale = (found[name].expand_as(mean).clone() for name in ("offset", "scale"))
     fading = False
     for k, table in enumerate(tables):
@@ -82,6 +83,6 @@ def _gain(x: Tensor, found: dict, tables: list, always: bool) -> dict[str, Tenso
         low, high = np.quantile(deviation[k][moving[k]].numpy(), [0.1, 0.9])
         if always or high > FADING * low:
             fading, cell = True, (None, slice(k, k + 1))
-            offset[k] = smooth_fill(mean[cell], mean[cell].isfinite())
+            offset[k] = smooth_fill(mean[cell], common[cell])
             scale[k] = smooth_fill(deviation[cell].log(), moving[cell]).exp()
     return {"offset": offset, "scale": scale} if fading else {}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fdm.errors import require
+from fdm.errors import FdmError, require
 from fdm.io.array import Array, Rows
 from fdm.io.conform import conform
 from fdm.io.readers import Input
@@ -27,15 +27,27 @@ ODD_SIZE = 20
 def open_conditions(condition: Any, layout: Layout) -> list[Array]:
     """A word is a label if the model has labels and no file has that name."""
     names = [name for name, _ in layout.variables]
-    worded = any(map(layout.labels, names))
-    if isinstance(condition, dict):
-        require(set(condition) == set(names), f"the condition must name {', '.join(names)}")
-        parts = np.broadcast_arrays(*(condition[name] for name in names))
-        pairs = zip(names, parts, strict=True)
-        return [replace(Input(part).open()[0], name=name) for name, part in pairs]
-    if worded and isinstance(condition, str) and not Path(condition).exists():
-        condition = np.array(condition)
-    return Input.of(condition).open(names)
+    is_file = isinstance(condition, str | Path) and Path(condition).exists()
+    literal = isinstance(condition, str | int | float | list | tuple | np.ndarray) and not is_file
+    if literal and any(map(layout.labels, names)):
+        cells = np.array(condition, object)
+        cells = cells[..., None] if len(names) == 1 else cells
+        require(cells.shape[-1:] == (len(names),), f"give a value for each of {', '.join(names)}")
+        condition = dict(zip(names, np.moveaxis(cells, -1, 0), strict=True))
+    if not isinstance(condition, dict):
+        return Input.of(condition).open(names)
+    require(set(condition) == set(names), f"the condition must name {', '.join(names)}")
+    parts = np.broadcast_arrays(*(np.array(condition[name], object) for name in names))
+    return [_column(name, part, layout) for name, part in zip(names, parts, strict=True)]
+
+
+def _column(name: str, cells: np.ndarray, layout: Layout) -> Array:
+    text = [f"{one:g}" if isinstance(one, float) else str(one) for one in cells.flat]
+    try:
+        values = np.reshape(text, cells.shape) if layout.labels(name) else cells.astype(float)
+    except ValueError as error:
+        raise FdmError(f"the condition {name} must be a number, and not {text[0]}") from error
+    return replace(Input(values).open()[0], name=name)
 
 
 def read_conditions(

@@ -9,7 +9,7 @@ from scipy.ndimage import uniform_filter
 from torch import Tensor
 
 from fdm.diffusion.basis import Basis, corner, resize
-from fdm.diffusion.correlations import EXAMPLES_PER_FACTOR, MAX_RANK, fit_correlations
+from fdm.diffusion.correlations import EXAMPLES_PER_FACTOR, MAX_RANK, fit_correlations, is_shared
 from fdm.diffusion.covariance import Covariance
 from fdm.diffusion.mixture import fit_mixture
 from fdm.diffusion.process import Process
@@ -30,7 +30,7 @@ MAX_VALUES = 2**24  # statistics use a subset of about this size
 MIN_EXAMPLES, MAX_EXAMPLES = 256, 16384
 LOCAL = 2.0  # between the deviations of the tail's busy cells and its quiet ones
 GAUSSIAN_ROUNDS = 6
-PRIOR_EXAMPLES = 2.0  # a ridge, so that a rare label's mean is no single example
+PRIOR_EXAMPLES = 2.0  # the ridge of a regression on numbers and labels
 BAND_LADDER = ((1024, 0.999), (4096, 0.99), (16384, 0.0))  # above this size, keep this share
 
 
@@ -61,6 +61,16 @@ def _tail_is_local(basis: Basis, x: Tensor, band: list[int]) -> bool:
     x[corner(band)] = 0
     low, high = np.quantile(basis.synthesize(x).square().mean(0).numpy(), [0.25, 0.9])
     return bool(high > LOCAL**2 * low)
+
+
+def _without_rare_labels(indices: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """The mean of a label with few members would give them away."""
+    common = np.ones(len(table), bool)
+    for column in table.T:
+        if "labels" in numbers.describe_column(column, "", None):
+            _, label, counts = np.unique(column, return_inverse=True, return_counts=True)
+            common &= counts[label] >= numbers.MIN_MEMBERS
+    return indices[common] if 2 * common.sum() > len(table) else indices
 
 
 def _gathered(stack: Stack, indices: np.ndarray, size: int) -> Tensor:
@@ -141,6 +151,8 @@ def fit_statistics(
             f"`{name}` is {list(sizes)}; it must lie between {list(low)} and {list(high)}",
         )
     indices = spread_out(len(fields), examples_needed(layout.size))
+    if conditions is not None and condition_layout and max(condition_layout.grid) == 1:
+        indices = _without_rare_labels(indices, conditions[indices].reshape(len(indices), -1))
     need = 24 * len(indices) * layout.size + 64 * layout.channels * math.prod(modes)
     require_memory(need, f"a model on the grid {list(grid)}", "cut patches with `patch`")
 
@@ -150,6 +162,8 @@ def fit_statistics(
     else:
         unit = values.new_ones(layout.channels, *[1] * len(grid))
         found = {"offset": 0 * unit, "scale": scale * unit}
+    marks = [hash(one.numpy().tobytes()) for one in values]
+    distinct = np.sort(np.unique(marks, return_index=True)[1])
     marginals = [Marginal(**one) if one else None for one in found.get("marginals", ())]
     known, x = values.isfinite(), torch.empty(values.shape)
     for part, target in zip(values.split(256), x.split(256), strict=True):
@@ -188,6 +202,7 @@ def fit_statistics(
     found |= {"mean": resize(mean, modes), "c": c, "data_variance": y.var(0, correction=0)}
     found["data_mean"] = y.mean(0)
 
+    y = y[distinct]  # copies must not count as many
     centred = (y - y.mean(0)).flatten(1)
     if (
         settings.covariance == Covariance()
@@ -198,6 +213,7 @@ def fit_statistics(
     rank = max(1, min(MAX_RANK, len(y) // EXAMPLES_PER_FACTOR, centred.shape[1]))
     root = c[corner(band)].sqrt().flatten()
     factors = principal_factors(centred * root, rank) / root * (len(y) >= EXAMPLES_PER_FACTOR)
+    factors = factors * is_shared(factors * root, centred * root)
     found["factors"] = factors.view(-1, *y.shape[1:])
     if conditions is None:
         process = Process(c[corner(band)], gamma=settings.gamma, schedule=settings.schedule)

@@ -16,7 +16,7 @@ from fdm.io.conform import conform
 from fdm.io.readers import Input, stacked
 from fdm.io.stations import Stations, names_axes
 from fdm.model.observation import Correlated, Observation, numbers, several
-from fdm.posterior.operators import Blur, Downsample, Points
+from fdm.posterior.operators import Blur, Downsample, Points, supported
 from fdm.space.axis import Axis
 from fdm.space.layout import Layout, squeezed
 
@@ -118,27 +118,35 @@ class Placing:
 def _of_one_kind(
     layout: Layout, grid: tuple[int, ...], inside: Inside, observed: Any, noise: Any, operator: Any
 ) -> tuple[Axis | None, list[Observation]]:
+    def within(values: np.ndarray, operator: Any) -> np.ndarray:
+        for sizes in dict.fromkeys([layout.grid, grid]):
+            mask = inside(sizes)
+            seen = None if mask is None else supported(operator, layout, mask.cpu())
+            if (
+                seen is not None
+                and values.size % seen.size == 0
+                and squeezed(values.shape)[::-1][: len(squeezed(seen.shape))]
+                == squeezed(seen.shape)[::-1]
+            ):
+                outside = ~np.resize(seen, values.shape) & np.isfinite(values)
+                if count := outside.sum():
+                    text = f"{count:,} observed values are outside the domain, and left out"
+                    warnings.warn(text, stacklevel=2)
+                return np.where(outside, np.nan, values)
+        return values
+
     if isinstance(observed, pd.DataFrame) and names_axes(observed, layout):
         observed = Stations(observed)
     if isinstance(observed, Stations):
         require(operator is None, "stations measure the field at their positions; give no operator")
         times, cases = observed.read(layout, noise)
-        return times, [Observation(one.values, one.errors, Points(one.positions)) for one in cases]
+        pairs = [(one, Points(one.positions)) for one in cases]
+        return times, [Observation(within(one.values, at), one.errors, at) for one, at in pairs]
     require(observed is not None, "each operator needs its `observed` values")
     require(noise is not None, "give `noise`, the observed values' standard deviation")
     placing = Placing(layout, grid, operator)
     axis, values = placing(arrays := placing.open(observed))
-    for sizes in dict.fromkeys([layout.grid, grid]) if operator is None else ():
-        if (mask := inside(sizes)) is not None and values.shape[bool(axis) :] == layout.shape(
-            sizes
-        ):
-            outside = ~layout.to_file(mask.numpy(force=True)[None])[0] & np.isfinite(values)
-            if outside.any():
-                warnings.warn(
-                    f"{outside.sum():,} observed values are outside the domain, and left out",
-                    stacklevel=2,
-                )
-            values[outside] = np.nan
+    values = within(values, operator)
     if isinstance(noise, Correlated):
         require(axis is None, "with correlated noise, give one case and not a stack")
         return None, [

@@ -51,7 +51,7 @@ def name_of(operator: object) -> str:
 
 def _within(function: Map, inside: Tensor, averages: bool) -> Map:
     """Cells outside the domain count in no sum, and in no average."""
-    weight = function(inside[None].double()).clamp(min=1e-9) if averages else inside.new_ones(())
+    weight = function(inside[None].double()).clamp(min=1e-3) if averages else inside.new_ones(())
     return lambda x: function(torch.where(inside.to(x.device), x, 0)) / weight.to(x)
 
 

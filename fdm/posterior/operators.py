@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy.ndimage import maximum_filter
 from torch import Tensor
 
 from fdm.diffusion.basis import Basis, along_axes, wavenumbers
@@ -126,6 +127,20 @@ Operator = BuiltIn | Callable
 
 A tensor may be on any of the model's devices, so move constants with `.to(field)`.
 """
+
+
+def supported(operator: object, layout: Layout, known: Tensor) -> np.ndarray | None:
+    """Which values rest on a `known` cell (channel, *grid). A point may lie beside one."""
+    if isinstance(operator, Blur | None):
+        return layout.to_file(known[None])[0].numpy()
+    if isinstance(operator, Downsample):
+        return operator.bind(layout, known.shape[1:])(known[None].double())[0].numpy() > 0
+    if isinstance(operator, Points):
+        near = maximum_filter(known.numpy(), 3, axes=range(1, known.ndim))
+        cells = (operator.located(layout) * known.shape[1:]).astype(int)
+        found = near[:, *cells.clip(max=np.subtract(known.shape[1:], 1)).T].T
+        return found[:, 0] if len(known) == 1 else found
+    return None
 
 
 def adjoint(forward: Map, like: Tensor, values: Tensor) -> Tensor:

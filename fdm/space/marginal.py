@@ -193,7 +193,7 @@ def _table(
             inner = np.interp(centres[end] - side, centres, knots)
             tail = knots[end] + z * (knots[end] - inner)
             if math.isfinite(bound):
-                ratio = np.clip((knots[end] - bound) / (inner - bound), 0.05, 0.9)
+                ratio = np.clip((knots[end] - bound) / (inner - bound), 0.05, 1 - 1e-9)
                 tail = bound + (knots[end] - bound) * ratio**z
             rows.append(np.stack([tail, side * (start + z), side * (start + z), 0 * z], 1))
     whole = np.concatenate(rows)

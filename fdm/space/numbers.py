@@ -41,6 +41,12 @@ def features(columns: list[dict], conditions: Tensor) -> Tensor:
     return torch.cat(found, 1).float()
 
 
+def unknown(columns: list[dict], conditions: Tensor) -> np.ndarray:
+    """Which cases have a label that training had not."""
+    pairs = zip(columns, conditions.flatten(1).T.numpy(force=True), strict=True)
+    return np.any([~np.isin(x, column.get("labels", x)) for column, x in pairs], 0)
+
+
 def check(columns: list[dict], conditions: Tensor) -> None:
     for column, x in zip(columns, conditions.flatten(1).T.numpy(force=True), strict=True):
         name, low, high = column["name"], column["low"], column["high"]

@@ -188,6 +188,9 @@ class ForcedDiffusion(LightningModule):
         require(not changes, f"the checkpoint holds another model: {'; '.join(changes)}")
         self._adopt(rebuild(saved, None, self.settings.network, self.sampler))
         if self._trainer and self.trainer.state.fn == "fit" and hasattr(self, "data"):
+            recipe = saved["recipe"]["data"]
+            if recipe.get("checksum") == self.data.examples.identity.get("checksum"):
+                self.data.continuing(recipe)
             self._attach(self.data)
 
     def on_save_checkpoint(self, checkpoint: dict) -> None:

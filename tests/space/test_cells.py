@@ -111,6 +111,31 @@ def test_correlations_are_kept_only_if_real_and_span_no_example():
     assert outside.norm(dim=1).min() > 0.6 * 0.5 * 300**0.5
 
 
+def test_a_far_bound_leaves_the_tail_alone():
+    one = Marginal(**fit_marginal(290 + NORMAL, "x", [0, None], None))
+    assert float(one.decode(torch.tensor(-4.5).double())) == pytest.approx(285.5, abs=0.3)
+
+
+def test_no_copy_outlier_or_lone_label_can_be_read_from_the_statistics():
+    white = np.random.default_rng(1).standard_normal((200, 64))
+    for fields, known in (
+        (white[:20].repeat(10, 0), white[:20]),
+        (white * (1 + 9 * (np.arange(200) < 5))[:, None], white[:5]),
+    ):
+        model = fdm.fit(fields, missing=[], split="random", **QUICK)
+        span = model.space.basis.synthesize(model.statistics.factors * model.space.c.sqrt())[:, 0]
+        explained = known @ np.linalg.pinv(span.numpy(), rcond=1e-5) @ span.numpy()
+        assert (np.linalg.norm(explained, axis=1) / np.linalg.norm(known, axis=1)).max() < 0.9
+    labels = np.where(
+        np.arange(200) == model.data.examples.train.fields.indices[0], 4, np.arange(200) % 4
+    )
+    fits = [
+        fdm.fit(white + shift * (labels == 4)[:, None], condition=labels, **QUICK)
+        for shift in (0, 3)
+    ]
+    torch.testing.assert_close(*((one.space.mean, one.space.regression) for one in fits))
+
+
 def test_land_is_missing_on_every_grid_and_counts_in_no_average(tmp_path):
     land = np.add.outer(np.arange(8), np.arange(8)) < 5
     fields = np.where(land, np.nan, 280 + SMOOTH)
@@ -190,6 +215,7 @@ def test_numbers_and_labels_as_conditions(tmp_path, refused):
     for key, condition in (
         ("[re,k]", "[150,6]"),
         ("[re,day]", "{day: wet, re: 150}"),
+        ("[day,re]", "[wet,150]"),
         ("k", 6),
         ("day", "wet"),
     ):

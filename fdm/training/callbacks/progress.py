@@ -4,9 +4,12 @@ import math
 import warnings
 from typing import Any
 
+import numpy as np
+import torch
 from lightning import Callback, Trainer
 from tqdm.auto import tqdm
 
+from fdm.space import numbers
 from fdm.training.devices import describe
 
 LOW_SHARE = 0.95
@@ -47,6 +50,13 @@ def summarize(trainer: Trainer, module: Any) -> None:
         f"Device: {describe(module.device)}, in {'bfloat16' if module.bf16 else 'float32'}{ranks}",
     ]
     print("\n".join(lines), flush=True)
+    for split in (examples.validation, examples.test) if model.space.columns else ():
+        held = torch.from_numpy(split.conditions[np.arange(len(split))])
+        if len(new := held[numbers.unknown(model.space.columns, held)]):
+            text = f"held-out examples have labels that training lacks: {new[0].flatten().tolist()}"
+            warnings.warn(
+                f"{len(new):,} {text}; to train on all labels, set `split=random`", stacklevel=1
+            )
     if share < LOW_SHARE:
         warnings.warn(
             f"the other {1 - share:.0%} is sampled as Gaussian noise; raise `band`, or cut smaller "
