@@ -29,6 +29,7 @@ from fdm.space.statistics import Statistics
 MAX_VALUES = 2**24  # statistics use a subset of about this size
 MIN_EXAMPLES, MAX_EXAMPLES = 256, 16384
 LOCAL = 2.0  # between the deviations of the tail's busy cells and its quiet ones
+OUTLIER = 2.5  # times the size of the ninth of ten examples
 GAUSSIAN_ROUNDS = 6
 PRIOR_EXAMPLES = 2.0  # the ridge of a regression on numbers and labels
 BAND_LADDER = ((1024, 0.999), (4096, 0.99), (16384, 0.0))  # above this size, keep this share
@@ -203,17 +204,15 @@ def fit_statistics(
     found["data_mean"] = y.mean(0)
 
     y = y[distinct]  # copies must not count as many
-    centred = (y - y.mean(0)).flatten(1)
-    if (
-        settings.covariance == Covariance()
-        and settings.center
-        and (fit := fit_correlations(centred))
-    ):
+    sizes = (y - y.mean(0)).flatten(1).norm(dim=1)
+    usual = y[sizes <= OUTLIER * sizes.quantile(0.9)]  # a few outliers would be the factors
+    centred, usual = (y - y.mean(0)).flatten(1), (usual - usual.mean(0)).flatten(1)
+    if settings.covariance == Covariance() and settings.center and (fit := fit_correlations(usual)):
         found["correlations"], found["rest"] = fit[0].view(-1, *y.shape[1:]), fit[1].view_as(y[0])
-    rank = max(1, min(MAX_RANK, len(y) // EXAMPLES_PER_FACTOR, centred.shape[1]))
+    rank = max(1, min(MAX_RANK, len(usual) // EXAMPLES_PER_FACTOR, centred.shape[1]))
     root = c[corner(band)].sqrt().flatten()
-    factors = principal_factors(centred * root, rank) / root * (len(y) >= EXAMPLES_PER_FACTOR)
-    factors = factors * is_shared(factors * root, centred * root)
+    factors = principal_factors(usual * root, rank) / root * (len(y) >= EXAMPLES_PER_FACTOR)
+    factors = factors * is_shared(factors * root, usual * root)
     found["factors"] = factors.view(-1, *y.shape[1:])
     if conditions is None:
         process = Process(c[corner(band)], gamma=settings.gamma, schedule=settings.schedule)
