@@ -78,22 +78,16 @@ def oriented(array: Array, axes: Sequence[Axis]) -> Array:
     theirs = [array.axes[k or 0] for k in order]
     picks = [np.arange(axis.size) for axis in theirs]
     for k, ours in enumerate(axes, start=len(order) - len(axes)):
-        ends = [np.diff(one.known[[0, -1]])[0] for one in (ours, theirs[k]) if one.coordinates]
-        steps = [
-            abs(end) / (one.size - 1)
-            for end, one in zip(ends, (ours, theirs[k]), strict=False)
-            if one.size > 1
-        ]
+        other = theirs[k]
+        if not (ours.coordinates and other.coordinates and min(ours.size, other.size) > 1):
+            continue
+        step, own = (float(np.diff(one.known).mean()) for one in (ours, other))
         require(
-            len(steps) < 2
-            or theirs[k].units != ours.units
-            or np.isclose(steps[0], steps[-1], rtol=0.02),
-            f"the cells of {array} are {steps[-1]:g} apart along {ours.name}, and the others' "
-            f"{steps[0]:g}{AS_IS}"
-            if steps
-            else "",
+            other.units != ours.units or np.isclose(abs(own), abs(step), rtol=0.02),
+            f"the cells of {array} are {abs(own):g} apart along {ours.name}, and the others' "
+            f"{abs(step):g}{AS_IS}",
         )
-        picks[k] = picks[k][::-1] if len(ends) == 2 and ends[0] * ends[1] < 0 else picks[k]
+        picks[k] = picks[k][::-1] if own * step < 0 else picks[k]
     return array.arranged(order, picks, [*map(Axis.taken, theirs, picks)])
 
 

@@ -14,7 +14,7 @@ from fdm.space.layout import Layout
 from fdm.space.marginal import Marginal, fit_marginal
 from fdm.space.space import by_channel
 
-FADING = 20.0  # between the cells' deviations at their first and last tenth
+FADING = 20.0  # between the deviations of loud cells and quiet ones, of which a boundary has too few
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,7 +80,7 @@ def _gain(x: Tensor, found: dict, tables: list, always: bool) -> dict[str, Tenso
     for k, table in enumerate(tables):
         if moving[k].sum() < 4 or (table and table["exact"].any()):
             continue
-        low, high = np.quantile(deviation[k][moving[k]].numpy(), [0.1, 0.9])
+        low, high = np.quantile(deviation[k][moving[k]].numpy(), [0.2, 0.9])
         if always or high > FADING * low:
             fading, cell = True, (None, slice(k, k + 1))
             offset[k] = smooth_fill(mean[cell], common[cell])

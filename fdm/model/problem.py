@@ -1,5 +1,6 @@
 """Observations of one model: from its coefficients to their values, and to a sampler."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -126,7 +127,9 @@ class Problem:
             except FdmError as error:
                 errors.append(error)
                 continue
-            own = None if isinstance(operator, BuiltIn) else operator  # two may agree on the probes
+            # Two functions may agree on the probes. An object's own == could be anything.
+            own = operator if inspect.isroutine(operator) else (id(operator), operator)
+            own = None if isinstance(operator, BuiltIn) else own
             key = [self.key, grid, own, forward.differentiable, forward.linear, fingerprint(probed)]
             forward = model.remember(f"operator {number}", key, partial(examine, forward, *fields))
             return Part(space, forward, grid, observation, fields[:1], key)

@@ -1,11 +1,13 @@
 import json
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from helpers import QUICK, fit, gaussian_misfit, noise, smooth_fields, succeed
 from scipy.ndimage import gaussian_filter
+from scipy.spatial.distance import pdist
 
 import fdm
 from fdm.posterior.forward import bind, examine
@@ -252,3 +254,18 @@ def test_few_steps_and_precise_values_stay_stable(run, sigma):
     ensemble = model.stream(4, observed=observed, noise=sigma, steps=8)
     ensemble.gather()
     assert 0.8 < ensemble.observation.misfit < 1.25
+
+
+def test_seeds_share_no_members_and_operators_no_cache():
+    model = fdm.fit(smooth_fields(200, (5, 5)), **QUICK)
+    weak = {"observed": [1.0], "noise": 50, "operator": lambda x: x[0, :1] ** 2, "steps": 16}
+    members = np.concatenate([model.sample(16, seed=seed, **weak) for seed in range(4)])
+    nearest = [pdist(one.reshape(64, -1)).min() for one in (members, model.sample(64))]
+    assert nearest[0] > nearest[1] / 2
+    for top in 3.0, 9.0:  # which agree on any usual field
+        found = model.sample(4, observed=[4.0], noise=0.1, operator=partial(corner, top), steps=16)
+    assert abs(found[:, -1, -1] - 4).max() < 0.5
+
+
+def corner(top, x):
+    return x[-1, -1:].clamp(max=top)

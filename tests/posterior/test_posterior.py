@@ -15,7 +15,8 @@ from fdm.posterior.general import GeneralPosterior, Simulations
 from fdm.posterior.linear import LinearPosterior
 from fdm.posterior.measurement import Measurement
 from fdm.posterior.paths import Source, with_tail
-from fdm.posterior.refit import Stage, fit_values
+from fdm.posterior.refit import Stage, fit_values, polish
+from fdm.posterior.secant import fit_by_differences
 from fdm.posterior.tilt import (
     Tilt,
     denoise,
@@ -265,3 +266,15 @@ def test_the_log_concavity_condition_is_sharp_for_two_components(radius, width, 
     assert is_log_concave(mixture_susceptibility(radius, width, largest), smallest, largest) == (
         curvature > 0
     )
+
+
+def test_differences_fit_where_a_wrong_gradient_cannot():
+    matrix, wrong = 30 * noise(2).normal((12, 40))
+    wrong = 0.3 * matrix + wrong
+
+    def forward(x):
+        return (x @ matrix.T).detach() + (x - x.detach()) @ wrong.T
+
+    x, values, reach = noise(6, 1).normal([40]), torch.zeros(12).double(), torch.full([40], 10.0)
+    assert forward(fit_by_differences(forward, x, values, reach)).square().mean() < 3
+    assert forward(polish(forward, x, values, reach)).square().mean() > 100
