@@ -78,7 +78,7 @@ def differences(old: Any, new: Any, name: str = "") -> Iterator[tuple[str, str]]
     if isinstance(old, dict) and isinstance(new, dict):
         for key in {**old, **new}:
             yield from differences(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
-    elif old != new and (old, new) != (None, False):  # a later release may add a switch
+    elif old != new and not (old is None and new in (False, "auto")):  # as in a newer option
         yield name, f"{name} was {old} and is now {new}"
 
 

@@ -14,7 +14,9 @@ from fdm.space.layout import Layout
 from fdm.space.marginal import Marginal, fit_marginal
 from fdm.space.space import by_channel
 
-FADING = 20.0  # between the deviations of loud cells and quiet ones, of which a boundary has too few
+FADING = (
+    20.0  # between the deviations of loud cells and quiet ones, of which a boundary has too few
+)
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:

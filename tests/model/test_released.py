@@ -29,6 +29,10 @@ def test_format_2_opens_samples_alike_and_resumes(name, tmp_path, monkeypatch, c
     check(fdm.load(stopped := f"{name}/checkpoints/step-00000018.ckpt"), "step", grid=(9, 12))
     check(fdm.ForcedDiffusion.load_from_checkpoint(stopped), "step", grid=(9, 12))
     succeed("evaluate", name, "--data.path=fields.npz", "--num=4")
+    finished = shutil.copytree(name, "finished") / Path("config.yaml")
+    finished.write_text(finished.read_text().replace("max_steps: 30", "max_steps: 18"))
+    succeed("fit", f"--config={finished}", "--data.path=fields.npz")
+    assert "is finished" in capsys.readouterr().out
     for _ in range(2):
         succeed("fit", f"--config={name}/config.yaml", "--data.path=fields.npz")
     assert "is finished" in capsys.readouterr().out
