@@ -104,8 +104,8 @@ def _require_one_kind(
         odd = np.array(patterns) != pattern
     else:
         odd = np.array([bool(re.fullmatch(LABELS, name.lower())) for name in names])
-        whole = (values[:, kept] % 1 == 0).all(0)
-        if len(values) >= 8 and (values[:, kept] % 1 == 0).mean() < 0.5:
+        integers = (values == values.round())[:, kept]
+        if len(values) >= 8 and integers.mean() < 0.5 and (whole := integers.all(0)).any():
             outer = np.logical_and.accumulate(whole) | np.logical_and.accumulate(whole[::-1])[::-1]
             odd |= outer & bool(
                 np.ptp(values[:, kept], axis=0)[outer].any()

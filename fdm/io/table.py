@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,11 +82,11 @@ def read_table(
         from_bytes(source.read_bytes(), cp_isolation=ENCODINGS, threshold=100).best() or ""
     ).rstrip("\x1a")
     # A line break within quotes is part of a cell, and so of its line.
-    text = re.sub(r'(?<![^,;\t|\n])"[^"]*"', lambda cell: " ".join(cell[0].splitlines()), text)
+    text = re.sub(r'"(?<![^,;\t|\n]")[^"]*"', lambda cell: " ".join(cell[0].splitlines()), text)
     padding = " " if gaps else SEPARATORS + '"'
     lines = {
         number: line.strip(" ")
-        for number, line in enumerate(io.StringIO(text, None).read().split("\n"), start=1)
+        for number, line in enumerate(text.splitlines(), start=1)
         if line.strip(padding) and not line.startswith("sep=")
     }
     require(lines and "\0" not in text, f"{source} holds no values as text")
@@ -114,13 +115,14 @@ def read_table(
     start += header
     require(body[start:], f"{source} has a header and no values")
     places, body = places[start:], body[start:]
-    counts = map(len, csv.reader(body, delimiter=separator, skipinitialspace=True))
-    for place, count in zip(places, counts, strict=False):
-        require(
-            count == width,
-            f"line {place} of {source} has {count} values and other lines have {width}; "
-            "rows must be equally long",
-        )
+    for place, line in zip(places, body, strict=True):  # pandas would pad a short one
+        if line.count(separator) != width - 1 or '"' in line or separator == " ":
+            count = len(next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+            require(
+                count == width,
+                f"line {place} of {source} has {count} values and other lines have {width}; "
+                "rows must be equally long",
+            )
     cells = pd.read_csv(
         io.StringIO("\n".join(body)),
         sep=separator,
@@ -153,9 +155,8 @@ def _is_title(row: list[str], width: int) -> bool:
 
 def _decimal(path: Path, rows: list[list[str]], separator: str) -> str:
     """1,5 and 0,543 and 1.234,5 show a decimal comma. 2,543 may be a number of thousands."""
-    shapes = {
-        re.sub("[1-9]", "1", cell) for row in rows[: 1 + 20000 // len(rows[0])] for cell in row
-    }
+    cells = "\n".join(itertools.chain(*rows[: 1 + 20000 // len(rows[0])]))
+    shapes = set(re.sub(r"(?<=\d)\d|(?<=[.,])\d", "0", re.sub("[1-9]", "1", cells)).split("\n"))
     shapes = {re.sub(rf"[-+\u2212()$€£¥%]|[eE][-+]?\d+$|{GROUPING}", "", one) for one in shapes}
     shown, doubtful = set(), set()
     for mark, other in ".,", ",.":

@@ -1,5 +1,6 @@
 """Write an ensemble batch by batch. The file appears only when it is whole."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterable
@@ -93,13 +94,14 @@ def _netcdf(path: Path, batches: Batches, output: Output) -> None:
 
 
 def _zarr(path: Path, batches: Batches, output: Output) -> None:
-    """Format 2, which every reader takes. A chunk is a few members of one case."""
+    """Format 2, which every reader takes. A chunk is one batch of members."""
     import zarr
 
     output.coordinates().to_zarr(path, mode="w", zarr_format=2, consolidated=False)
     group, count = zarr.open_group(path, mode="r+"), len(output.leading)
     shape = [axis.size for axis in output.axes.values()]
-    members = min(shape[count - 1], max(1, CHUNK // 8 // math.prod(shape[count:])))
+    first = next(batches := iter(batches))  # a chunk that two batches share is written twice
+    members = min(shape[count - 1], len(first), max(1, CHUNK // math.prod(shape[count:])))
     targets = [
         group.create_array(
             name,
@@ -111,7 +113,7 @@ def _zarr(path: Path, batches: Batches, output: Output) -> None:
         )
         for name, attrs in output.variables.items()
     ]
-    _fill(targets, batches, output)
+    _fill(targets, itertools.chain([first], batches), output)
     group.attrs["fdm_members"] = sorted(one.name for one in path.iterdir() if one.is_dir())
     zarr.consolidate_metadata(path)
 

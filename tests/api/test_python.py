@@ -95,7 +95,7 @@ def test_objects_are_used_and_their_code_is_never_stored(tmp_path):
     objects = {"network": Net, "start": start, "integrator": Still}
     model = fit(FIELDS, covariance=Flat(), langevin=0, run=tmp_path, **objects)
     assert isinstance(model.steering.network, Net) and (model.space.c == 0.25).all()
-    mean = FIELDS[model.data.partition(60)[0]].mean(0)
+    mean = FIELDS[model.data.examples.train.fields.indices].mean(0)
     np.testing.assert_allclose(model.sample(1)[0], mean, atol=1e-5)  # z stayed at zero
     assert model.sample(2, sampler=fdm.Sampler()).std(0).mean() > 0.1
     for name in objects:
@@ -128,7 +128,7 @@ def test_a_network_that_is_built_already_and_a_sampler_of_your_own(tmp_path):
         (lambda: fit(FIELDS, gama=1), "is it `gamma`"),
         (lambda: fit(FIELDS, steps=600), "is it `max_steps`"),
         (lambda: fit(np.ones((9, 3, 16, 16))), "`channel_axis`"),
-        (lambda: fit(np.ma.masked_greater(FIELDS, 2)), "missing"),
+        (lambda: fit(FIELDS, condition=np.ma.masked_greater(FIELDS, 2)), "must be whole"),
         (lambda: fit([FIELDS[0], FIELDS[0, :2]]), "no array"),
         (lambda: fit(FIELDS, band=[9, 9]), "`band`"),
         (lambda: fit(FIELDS, covariance={"kind": "pink"}), "pink"),
