@@ -21,9 +21,9 @@ from tqdm.auto import tqdm
 from fdm.io.array import Array, reading
 from fdm.io.files import writing
 from fdm.io.lazy import Mapped, blocks, is_quick
-from fdm.io.scan import CHUNK
 
 EAGER_BYTES = 2**26
+BLOCK = 2**24  # values; a small block of a chunked file would be written as many short runs
 PREFIX = "fdm-unpacked-"
 
 
@@ -58,7 +58,7 @@ def _bytes(arrays: list[Array]) -> int:
 
 
 def _fill(target: np.ndarray | h5py.Dataset, array: Array) -> None:
-    for block in tqdm(blocks(array.values, CHUNK), f"Reading {array}", leave=False, delay=2):
+    for block in tqdm(blocks(array.values, BLOCK), f"Reading {array}", leave=False, delay=2):
         with reading(array.path):
             values = array.values[block]
         target[block] = np.ascontiguousarray(values, target.dtype)

@@ -149,7 +149,7 @@ SAVED = {
 def test_every_container_gives_the_same_examples(name, large, tmp_path, monkeypatch):
     if large:
         monkeypatch.setattr(unpack, "EAGER_BYTES", 0)
-        monkeypatch.setattr(unpack, "CHUNK", 200)
+        monkeypatch.setattr(unpack, "BLOCK", 200)
     SAVED[name](tmp_path / name)
     data = Fields(path=tmp_path / name)
     found = everything(data)[:, :: -1 if name == "a_*.nc" else 1]
@@ -184,7 +184,7 @@ def test_a_zarr_store_that_lacks_a_chunk(tmp_path):
 
 def test_a_large_file_is_unpacked_in_pieces_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(unpack, "EAGER_BYTES", 0)
-    monkeypatch.setattr(unpack, "CHUNK", 2**14)
+    monkeypatch.setattr(unpack, "BLOCK", 2**14)
     monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
     (killed := scratch / f"{unpack.PREFIX}killed").mkdir(parents=True)
     (killed / "arrays.h5").touch()
