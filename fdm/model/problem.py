@@ -128,7 +128,7 @@ class Problem:
                 errors.append(error)
                 continue
             # Two functions may agree on the probes. An object's own == could be anything.
-            own = operator if inspect.isroutine(operator) else (id(operator), operator)
+            own: object = operator if inspect.isroutine(operator) else (id(operator), operator)
             own = None if isinstance(operator, BuiltIn) else own
             key = [self.key, grid, own, forward.differentiable, forward.linear, fingerprint(probed)]
             forward = model.remember(f"operator {number}", key, partial(examine, forward, *fields))

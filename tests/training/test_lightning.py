@@ -102,7 +102,7 @@ def test_your_own_loader(form):
 
 def test_a_sorted_loader_gives_statistics_from_all_along_it(monkeypatch):
     monkeypatch.setattr("fdm.model.fitting.MAX_EXAMPLES", 20)
-    x, module = torch.from_numpy(FIELDS) + torch.arange(100.0)[:, None, None], small()
+    x, module = torch.from_numpy(FIELDS) + torch.arange(100.0)[:, None, None], small(bounds=[])
     Trainer(max_steps=1, **BARE).fit(module, DataLoader(x, 2))
     assert float(module.model.space.offset) == pytest.approx(45.5, abs=1)
 
