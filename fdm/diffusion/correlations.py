@@ -11,7 +11,7 @@ from torch import Tensor
 from fdm.diffusion.process import Process
 
 MAX_RANK, EXAMPLES_PER_FACTOR = 64, 8  # so that the factors span no training example
-MAX_EXAMPLES = 2048  # more teach the network better than this would
+MAX_EXAMPLES = 1024  # more teach the network better than this would
 FOLDS = 8
 WORTH = 0.3  # of the variance that a random subspace would leave, on unseen examples
 LEAST_REST = 0.02

@@ -11,7 +11,7 @@ from fdm.training.optimizer import Muon
 
 
 def test_the_unet_learns_that_a_field_has_two_phases():
-    """Discs of +1 on -1. A correlated Gaussian has 60% of its values within 0.4 of either."""
+    """Discs of +1 on -1. A Gaussian fit has 40% of its values within 0.4 of either."""
     x, centres = (np.arange(16) + 0.5) / 16, np.random.default_rng(0).random((2, 2000, 1, 1))
     fields = np.tanh(
         9 - 30 * np.hypot(x[:, None] - 0.3 - 0.4 * centres[0], x - 0.3 - 0.4 * centres[1])
@@ -20,7 +20,7 @@ def test_the_unet_learns_that_a_field_has_two_phases():
     for steps in 1, 250:
         model = fdm.fit(fields, max_steps=steps, network_args={"width": 16}, bf16=False, bounds=[])
         shares.append(np.mean(abs(abs(model.sample(100)) - 1) < 0.4))
-    assert shares[0] < 0.65 and shares[1] > 0.8
+    assert shares[0] < 0.45 and shares[1] > 0.8
 
 
 def test_a_trained_mixture_meets_its_bounds(tmp_path):
