@@ -15,6 +15,7 @@ from benchmarks.cells import cells
 from benchmarks.files import files, lazy
 from benchmarks.inverse import inverse
 from benchmarks.timing import GPU, clock, command, seconds
+from benchmarks.whole import area, texture, traces
 from jsonargparse import auto_cli
 from lightning import Callback, Trainer
 from mnist_quality import evaluations, quality, race, sweep
@@ -158,4 +159,5 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    auto_cli([quality, evaluations, race, sweep, speed, paper, memory, inverse, files, lazy, cells])
+    speeds = [speed, paper, memory, files, lazy, area]
+    auto_cli([quality, evaluations, race, sweep, inverse, cells, texture, traces, *speeds])

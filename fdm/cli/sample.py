@@ -1,16 +1,36 @@
 """fdm sample."""
 
+import glob
+import hashlib
+import os
+import sys
 import warnings
 from pathlib import Path
 from typing import Any, Literal
+
+import torch
 
 from fdm.api.writing import write
 from fdm.cli.measuring import Measured, read_all
 from fdm.cli.parsing import call, chosen, flags
 from fdm.io.readers import Input, Reading
-from fdm.model.model import load
+from fdm.io.segy_writer import paths_of
+from fdm.io.spool import Spool, local_rank
+from fdm.model.model import Model, load
 from fdm.posterior.solve import Method
 from fdm.sampling.integrators import Name
+
+
+def request_key(request: dict, model: Model, inputs: list) -> str:
+    """It changes with any option that changes the members, with the weights, and with a file."""
+    names = [os.path.expanduser(one) for one in inputs if isinstance(one, str | Path)]
+    found = [path for name in names for path in (name, *sorted(glob.glob(name)))]
+    files = [path for one in map(Path, found) for path in (one, *sorted(one.rglob("*")))]
+    stamps = [(one.stat().st_size, one.stat().st_mtime_ns) for one in files if os.path.isfile(one)]
+    digest = hashlib.sha256(repr([request | {"summary": None}, stamps]).encode())
+    for tensor in *model.parameters(), model.space.c:
+        digest.update(tensor.numpy(force=True).tobytes())
+    return digest.hexdigest()[:12]
 
 
 def sample(
@@ -19,6 +39,7 @@ def sample(
     out: Path,
     num: int = 64,
     grid: list[int] | None = None,
+    extent: list[int] | None = None,
     summary: list[str] | None = None,
     seed: int = 0,
     steps: int | None = None,
@@ -54,9 +75,11 @@ def sample(
 
     Args:
         run: A run folder, or one checkpoint.
-        out: A .npy, .h5, .nc, .zarr, .csv or .png file.
+        out: A .npy, .h5, .nc, .zarr, .csv, .sgy or .png file.
         num: Samples, for each condition if there are several.
         grid: One size for each axis, as in --grid 128 128. By default the training grid.
+        extent: A larger domain, in training cells. For a model of patches it is by default that
+            of a larger --observed or --condition, unless --grid is given.
         summary: Write any of mean, std, min, median, max, q05, q95, ... in place of the members.
         seed: Sample i of a seed is the same for any --num, --batch_size and --devices.
         steps: Network evaluations for a sample. By default the run's, or 64 with --observed.
@@ -88,6 +111,7 @@ def sample(
         refine: For a model trained on simulations: make the members fit, through --operator.
         trust: Modules outside fdm that the run may import its network from.
     """
+    request = dict(locals())
     model = load(run, trust=trust or ())
     how = Reading(**reading)
     options = chosen(
@@ -117,21 +141,35 @@ def sample(
         operator=operator,
     )
     kinds = [first, *(also or [])]
+    files = [one for kind in kinds for one in vars(kind).values() if isinstance(one, Path)]
+    measured = read_all(kinds, how, "mask")
+    code = [sys.modules[one.operator.rpartition(".")[0]].__file__ for one in kinds if one.operator]
+    spool = Spool(out.expanduser(), request_key(request, model, [condition, *files, *code]))
+    if spool.ranks > 1 and model.device.type == "cuda":
+        model.to(f"cuda:{local_rank() % torch.cuda.device_count()}")
     ensemble = model.stream(
         num,
         grid=grid,
+        extent=extent,
+        spool=spool,
         seed=seed,
         batch_size=batch_size,
         devices=devices,
         refine=refine,
-        summary=summary,
-        **read_all(kinds, how, "mask"),
+        **measured,
         method=method,
         **options,
     )
-    files = [one for kind in kinds for one in vars(kind).values() if isinstance(one, Path)]
+    members, ensemble = ensemble, ensemble if summary is None else ensemble.summarized(summary)
+    if not spool.leads:
+        next(members.batches, None)  # it draws its share, and yields nothing
+        return
+    if spool.ranks == 1 and spool.count():
+        print(f"Resuming with {spool.count()} finished batches")
     write(out, model, ensemble, [run, condition, *files])
-    print(f"Wrote {out}: shape {ensemble.output.shape}")
+    spool.clear()
+    paths = paths_of(out, ensemble.output)
+    print(f"Wrote {paths[0]}{f' to {paths[-1]}' * (len(paths) > 1)}: shape {ensemble.output.shape}")
     if ensemble.observation:
         print(f"Misfit: {ensemble.observation.misfit:.2f} times the noise (about 1 is right)")
         if doubt := ensemble.observation.doubt():
@@ -142,4 +180,4 @@ FLAGS = flags(sample) | flags(Reading)
 
 
 def main(arguments: list[str]) -> None:
-    call(sample, "sample", arguments, lists=("grid", "blur", "downsample", "summary"))
+    call(sample, "sample", arguments, lists=("grid", "extent", "blur", "downsample", "summary"))

@@ -21,12 +21,14 @@ class Batch(NamedTuple):
     fields: Any
     conditions: Any = None
     counted: bool = True
+    corners: Any = None
 
 
 @dataclass
 class Split(Dataset):
     fields: Stack
     conditions: Stack | None = None
+    corners: np.ndarray | None = None  # of patches: each one's section, and its first cell there
 
     def __len__(self) -> int:
         return len(self.fields)
@@ -34,7 +36,8 @@ class Split(Dataset):
     def __getitem__(self, key: tuple[np.ndarray, bool]) -> Batch:
         indices, counted = key
         conditions = None if self.conditions is None else self.conditions[indices]
-        return Batch(self.fields[indices], conditions, counted)
+        corners = None if self.corners is None else self.corners[indices, 1:]
+        return Batch(self.fields[indices], conditions, counted, corners)
 
 
 def _ignore_signals(worker: int) -> None:

@@ -1,5 +1,6 @@
 """A DataModule for the arrays in a user's own file."""
 
+import itertools
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +12,9 @@ from fdm.data.base import Examples, FieldData
 from fdm.data.batches import Split
 from fdm.data.held_out import open_like, require_no_marks, require_unseen
 from fdm.data.layouts import gaps_of, read_conditions, read_fields
-from fdm.data.patches import open_sections, split_patches
-from fdm.data.sources import Choice, describe, precision
+from fdm.data.patches import fitting, require_other_ground, split_patches, tiles
+from fdm.data.sections import Sections, open_sections, with_conditions
+from fdm.data.sources import Choice, describe
 from fdm.data.splits import MIN_EXAMPLES, Kind, choose_splitting, split_rows
 from fdm.errors import require
 from fdm.io.array import IN_MEMORY, Array, Rows
@@ -20,7 +22,6 @@ from fdm.io.readers import SEGY, Columns, Input, Keys, Reading
 from fdm.io.scan import require_no_mark
 from fdm.io.unpack import unpacked
 from fdm.space.gaps import Gaps
-from fdm.space.layout import MAX_AXIS, Layout
 
 
 class Fields(FieldData):
@@ -33,7 +34,8 @@ class Fields(FieldData):
         condition_path: The file that holds them, if it is another.
         example_axis: The name or number of the axis that counts examples, or "file" if each file
             is one. By default the first, unless the names say otherwise.
-        channel_axis: The axis of the array that holds channels, or 0 if none does.
+        channel_axis: The axis of the array that holds channels, or 0 if none does. With `patch`,
+            "key" makes each key a channel.
         condition_channel_axis: The same for the condition.
         periodic: The axes of the array that are periodic. A whole circle of longitude is found.
         patch: Cut examples of this size from large sections or volumes.
@@ -136,7 +138,10 @@ class Fields(FieldData):
         )
 
     def open_test(self, path: Path, examples: Examples) -> Split:
-        require(not self.patch, "a test file does not work with `patch`")
+        if self.patch:
+            sections = fitting(self._sections(path, None, examples)[0].sections, self.patch)[0]
+            require_other_ground(sections, self.sections)
+            return tiles(sections, list(self.patch), bool(examples.gaps)).split(examples.layout)
         layouts = examples.layout, examples.condition_layout
         test = open_like(*layouts, *self.inputs(path, None), self.example_axis)
         if self.how.missing is None and self.splitting:
@@ -183,40 +188,61 @@ class Fields(FieldData):
             notes=describe(arrays),
         )
 
+    def _sections(
+        self, fields: Any, condition: Any, like: Examples | None = None
+    ) -> list[Sections]:
+        """Those of the fields, and of their condition if they have one."""
+        source, given = self.inputs(fields, condition)
+        layouts = (like.layout, like.condition_layout) if like else (None, None)
+        axes = self.example_axis, self.channel_axis
+        found = [open_sections(source, list(self.patch or ()), *axes, layouts[0])]
+        if condition is not None or self.condition_key is not None or layouts[1]:
+            if condition is None:
+                given = replace(given, source=fields)
+                require(
+                    given.key is not None,
+                    "held-out sections need their condition, by `condition_key`",
+                )
+            found.append(
+                with_conditions(
+                    found[0], given, self.example_axis, self.condition_channel_axis, layouts[1]
+                )
+            )
+        for array in itertools.chain(*(one.arrays for one in found)):
+            if self.how.missing is None and (self.earlier is None or like):
+                require_no_mark(array)
+        return found
+
     def _open_patches(self, patch: list[int]) -> Examples:
-        require(self.given[1] is None, "a condition does not work with `patch`")
-        for name in "condition_key", "channel_axis", "periodic", "test_path":
-            require(not getattr(self, name), f"`{name}` does not work with `patch`")
-        require(max(patch) <= MAX_AXIS, f"a patch can have at most {MAX_AXIS} cells on an axis")
-        source = self.inputs(*self.given)[0]
-        sections, notes = open_sections(source, patch, self.example_axis)
-        released = self.earlier is not None and "splitting" not in self.earlier
-        train, validation, test = split_patches(sections, patch, released)
-        arrays = list({id(section.array): section.array for section in sections}.values())
-        for array in arrays if self.how.missing is None and self.earlier is None else ():
-            require_no_mark(array)
-        name = arrays[0].name if len(arrays) == 1 else ""
-        layout = Layout(
-            axes=train.axes(),
-            variables=[[name or "samples", arrays[0].units]],
-            attrs={name: arrays[0].attrs} if name else {},
-            dtype=precision(arrays),
-            picture="seismic" if arrays[0].path.suffix.lower() in SEGY else "",
+        require(not self.periodic, "a patch is not periodic; leave out `periodic`")
+        found, *given = self._sections(*self.given)
+        self.sections, notes = fitting(found.sections, patch)
+        kind = "regions and no test" if self.test_path else "regions"
+        kind = kind if self.earlier is None else self.earlier.get("splitting", "")
+        train, *held_out = split_patches(
+            self.sections, patch, released=not kind, test=kind in ("", "regions")
         )
-        cells = sum(math.prod(section.shape) for section in sections)
-        return Examples(
-            layout=layout,
-            train=Split(train),
-            validation=Split(validation),
-            test=Split(test),
+        used = {id(one.array) for section in self.sections for one in (section, *section.beside)}
+        arrays = [one for one in found.arrays if id(one) in used]
+        arrays += given[0].arrays if given else []
+        cells = sum(math.prod(section.shape) for section in self.sections)
+        examples = Examples(
+            layout=found.layout,
+            condition_layout=given[0].layout if given else None,
+            train=train.split(found.layout),
+            validation=held_out[0].split(found.layout),
+            test=held_out[-1].split(found.layout),
             identity={"checksum": [array.scan.checksum for array in arrays]}
-            | ({} if released else {"splitting": "regions"}),
+            | ({"splitting": kind} if kind else {}),
             gaps=Gaps(None, train.missing) if train.missing else None,
             notes=[
                 *describe(arrays),
                 *notes,
                 *train.notes,
-                f"{len(sections)} sections of {cells:,} cells in all; training patches overlap "
-                "each other, but no held-out patch",
+                f"{len(self.sections)} sections of {cells:,} cells in all; training patches "
+                "overlap each other, but no held-out patch",
             ],
         )
+        if self.test_path:
+            examples.test = self.open_test(self.test_path, examples)
+        return examples

@@ -53,8 +53,7 @@ def align(
             return align(
                 replace(wider, scalars=rest), axes, units, sizes=sizes, gaps=gaps, partly=partly
             )
-    theirs = [Axis(size=size) for size in array.shape] if array.as_is else array.axes
-    order, stack = _order(array, theirs, axes, partly)
+    theirs, (order, stack) = labels_of(array), axis_order(array, axes, partly)
     picks, found = [], []
     for k, (axis, source) in enumerate(zip(axes, order, strict=True)):
         grids = None if sizes is None else [grid[k] for grid in sizes]
@@ -115,11 +114,15 @@ def match(theirs: Sequence[Axis], ours: Sequence[Axis]) -> list[int | None]:
     return found
 
 
-def _order(
-    array: Array, theirs: list[Axis], ours: Sequence[Axis], partly: bool
+def labels_of(array: Array) -> list[Axis]:
+    return [Axis(size=size) for size in array.shape] if array.as_is else array.axes
+
+
+def axis_order(
+    array: Array, ours: Sequence[Axis], partly: bool = False
 ) -> tuple[list[int | None], int | None]:
     """Their axis for each of ours, and the one that counts cases."""
-    order = match(theirs, ours)
+    order = match(theirs := labels_of(array), ours)
     spare = [j for j, axis in enumerate(theirs) if j not in order and axis.size > 1]
     needed = [k for k, axis in enumerate(ours) if order[k] is None and axis.size > 1]
     if len(spare) < len(needed) and len(theirs) == len(ours):  # a grid with a single cell

@@ -27,7 +27,7 @@ def conform(
         f"{arrays[0].path} is one of several files with the same array; give one file here",
     )
     if len(arrays) > 1 and not arrays[0].name:  # the lines of a SEG-Y file
-        arrays = [as_volume(arrays)]
+        arrays = [as_volume(arrays, len(layout.axes))]
     axes = layout.variable_axes()
     sizes = [[axis.size for axis in layout.variable_axes(tuple(grid))] for grid in grids]
     given = {array.name: array for array in arrays}
@@ -74,12 +74,16 @@ def _in_words(array: Array, known: list[str] | None) -> Array:
     return replace(array, values=codes[array[...].astype(int)])
 
 
-def as_volume(lines: list[Array]) -> Array:
-    """(time, line, trace)."""
+def as_volume(lines: list[Array], count: int) -> Array:
+    """(time, line, trace). On a grid of `count` 3 axes, line is the inline however it is sorted."""
     first = lines[0]
     require(
         len({line.shape for line in lines}) == 1,
-        f"the lines of {first.path} differ in length, so they form no volume",
+        f"the lines of {first.path} differ in length, so they form no volume; pad them with dead "
+        "traces, or give one line",
     )
-    axes = [first.axes[0], Axis(size=len(lines), name="line"), first.axes[1]]
+    across = count == 3 and first.axes[1].attrs.get("long_name") == "inline"
+    names = ["trace", "line"] if across else ["line", "trace"]
+    sizes = zip((len(lines), first.shape[1]), names, strict=True)
+    axes = [first.axes[0], *(Axis(size=size, name=name) for size, name in sizes)]
     return replace(first, values=np.stack([line.values for line in lines], 1), axes=axes)

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,13 @@ from fdm.space.layout import Layout
 SOURCE = {"source": "fdm", "Conventions": "CF-1.8"}
 
 
+class Like(NamedTuple):
+    """A SEG-Y file whose headers fit, and the grid's axes from its slowest to its samples."""
+
+    path: Path
+    order: list[int]
+
+
 @dataclass(frozen=True)
 class Output:
     """Fields on `grid` after the `leading` axes: perhaps one of cases, and one of members."""
@@ -22,6 +30,8 @@ class Output:
     leading: list[Axis]
     layout: Layout
     grid: tuple[int, ...]
+    like: Like | None = None
+    warning: str = ""  # stays with the variables
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,7 +68,7 @@ class Output:
         return {
             legal: ({"long_name": name} if legal != name else {})
             | self.layout.attrs.get(name, {})
-            | ({"units": units} if units else {})
+            | {key: text for key, text in (("units", units), ("warning", self.warning)) if text}
             for legal, (name, units) in zip(self._names, self.layout.variables, strict=False)
         }
 

@@ -1,8 +1,10 @@
 """The lines of a SEG-Y file."""
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,17 +14,16 @@ from fdm.resources import require_memory
 from fdm.space.axis import Axis
 
 STANDARD = (189, 193)  # the bytes of the inline and crossline numbers
-DEAD = 2  # the trace identification code
+CODE, LIVE, DEAD = 29, 1, 2  # the byte of the trace identification code, and two values
+DELAY, FORMAT = 109, 3225  # the bytes of a trace's first time, and of the sample format
 HEADER = 240  # bytes before each trace
 
 
-def read_lines(path: Path, line_bytes: Sequence[int] | None, gaps: bool) -> list[Array]:
-    """Each line as (time, trace). A dead trace is zero, or with `gaps` missing."""
+def opened(path: Path, mode: str = "r") -> Any:
     import segyio
 
-    require_memory(4 * path.stat().st_size, str(path), "save the lines as .npy or HDF5")
     with path.open("rb") as raw:
-        code = raw.read(3226)[3224:]
+        code = raw.read(FORMAT + 1)[FORMAT - 1 :]
     # The sample format is a small number, so its first byte is zero in a big-endian file.
     endian = "big" if code[:1] == b"\0" else "little"
     require(
@@ -30,14 +31,25 @@ def read_lines(path: Path, line_bytes: Sequence[int] | None, gaps: bool) -> list
         f"cannot read {path}: it is truncated, or its SEG-Y sample format is not supported",
     )
     try:
-        file = segyio.open(path, ignore_geometry=True, endian=endian)
+        return segyio.open(path, mode, ignore_geometry=True, endian=endian)
     except IndexError as error:
         raise FdmError(f"{path} holds no traces") from error
-    with file:
-        traces, times, start = file.trace.raw[:], file.samples, 3600 + 3200 * file.ext_headers
-    records = np.memmap(path, np.uint8, "r", start).reshape(len(traces), -1)
-    headers = Headers(np.array(records[:, :HEADER]), ">" if endian == "big" else "<")
-    traces[headers.field(29, 2) == DEAD] = 0
+
+
+def read_lines(path: Path, line_bytes: Sequence[int] | None, gaps: bool) -> list[Array]:
+    """Each line as (time, trace). A dead trace is zero, or with `gaps` missing."""
+    require_memory(4 * path.stat().st_size, str(path), "save the lines as .npy or HDF5")
+    with opened(path) as file:
+        traces, times, headers = file.trace.raw[:], file.samples, Headers(file, path)
+    traces[headers.field(CODE, 2) == DEAD] = 0
+    delays = np.unique(headers.field(DELAY, 2)[traces.any(1)])
+    require(
+        len(delays) < 2,
+        f"the traces of {path} start at different times, such as {delays[:2].tolist()}; shift them "
+        f"to one, or clear header byte {DELAY} if it means something else",
+    )
+    if len(delays) and not headers.field(DELAY, 2)[0]:  # a dead first trace may have a blank header
+        times = times + delays[0]
     if gaps:
         traces = np.where(traces.any(1, keepdims=True), traces, np.float32("nan"))
     ends, how = headers.line_ends(path, line_bytes)
@@ -45,21 +57,34 @@ def read_lines(path: Path, line_bytes: Sequence[int] | None, gaps: bool) -> list
     down = {"axis": "Z", "positive": "down"}
     time = Axis(size=len(times), name="time", units="ms", coordinates=times.tolist(), attrs=down)
     notes = (f"{path}: {len(lines):,} lines, by {how}",) * (len(lines) > 1)
+    steps = [np.diff(np.split(headers.field(byte), ends)[0]) for byte in line_bytes or STANDARD]
+    counted = {"long_name": "inline"} if steps and steps[0].any() and not steps[1].any() else {}
+    if gaps and (skips := headers.skips(line_bytes or STANDARD, ends)):
+        text = f"the trace numbers of {path} skip in {skips:,} places, and fdm closes those gaps"
+        warnings.warn(f"{text}; to have them filled, put dead traces there", stacklevel=2)
     return [
         Array(
-            line.T, path, axes=[time, Axis(size=len(line), name="trace")], notes=notes, places=where
+            line.T,
+            path,
+            axes=[time, Axis(size=len(line), name="trace", attrs=counted)],
+            notes=notes,
+            places=where,
         )
         for line, where in zip(lines, places, strict=True)
     ]
 
 
 class Headers:
-    def __init__(self, content: np.ndarray, endian: str) -> None:
-        self.content, self.endian = content, endian
+    """The bytes before each trace of an open file. `start` bytes lie before the first."""
+
+    def __init__(self, file: Any, path: Path) -> None:
+        self.start, self.endian = 3600 + 3200 * file.ext_headers, file.endian
+        records = np.memmap(path, np.uint8, "r", self.start).reshape(file.tracecount, -1)
+        self.content = np.array(records[:, :HEADER])
 
     def field(self, byte: int, length: int = 4) -> np.ndarray:
         cells = np.ascontiguousarray(self.content[:, byte - 1 : byte - 1 + length])
-        return cells.view(f"{self.endian}i{length}")[:, 0].astype(np.int64)
+        return cells.view(np.dtype(f"i{length}").newbyteorder(self.endian))[:, 0].astype(np.int64)
 
     def places(self) -> np.ndarray:
         """(trace, 2): the midpoint, or else the source, or else inline and crossline."""
@@ -67,6 +92,12 @@ class Headers:
         factor = np.where(scalar < 0, 1 / abs(scalar).clip(1), scalar.clip(1))
         found = [np.stack([self.field(byte), self.field(byte + 4)], 1) for byte in (181, 73, 189)]
         return next((one for one in (factor * found[0], factor * found[1]) if one.any()), found[2])
+
+    def skips(self, numbers: Sequence[int], ends: list[int]) -> int:
+        """How often the numbers at these bytes step twice as far as usual, within a line."""
+        steps = np.max([abs(np.diff(self.field(byte))) for byte in numbers], 0)
+        steps = np.delete(steps, np.array(ends, int) - 1)
+        return int(np.sum(steps >= 2 * np.median(steps[steps > 0]))) if steps.any() else 0
 
     def line_ends(self, path: Path, given: Sequence[int] | None) -> tuple[list[int], str]:
         """The traces at which a new line starts, and what shows it.
@@ -87,7 +118,12 @@ class Headers:
         if (ends := _ends(lines, traces)) or lines.any() or given:
             return ends, f"bytes {[*steps]}"
         steps = {byte: np.diff(self.field(byte)) for byte in range(1, HEADER, 4)}
-        holding = [k for k, one in steps.items() if 0 < np.count_nonzero(one) < len(one) / 2]
+        holding = [  # a flag, as of dead traces, comes back to a value; a line's number does not
+            k
+            for k, one in steps.items()
+            if 0 < np.count_nonzero(one) == len(np.unique(self.field(k))) - 1 < len(one) / 2
+            and k != CODE
+        ]
         counting = [k for k, one in steps.items() if _is_steady(one)]
         found: dict[tuple, list[int]] = {}
         for slow, fast in itertools.product(holding, counting):

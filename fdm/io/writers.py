@@ -10,9 +10,10 @@ import h5py
 import numpy as np
 
 from fdm.errors import require
+from fdm.io import segy_writer
 from fdm.io.files import replacing
 from fdm.io.output import SOURCE, Output, by_case
-from fdm.io.readers import HDF5, NETCDF
+from fdm.io.readers import HDF5, NETCDF, SEGY
 from fdm.io.scan import CHUNK
 from fdm.resources import require_disk
 
@@ -22,7 +23,10 @@ Batches = Iterable[np.ndarray]
 def write(path: Path, batches: Batches, output: Output) -> None:
     """`batches` are stacks in the file's axis order that together fill the leading axes."""
     suffix, shape = path.suffix.lower(), output.layout.shape(output.grid)
-    require(suffix in WRITERS, f"the name {path} must end in one of {', '.join(WRITERS)} or .png")
+    if suffix in SEGY:
+        return segy_writer.write(path, batches, output)
+    endings = ", ".join([*WRITERS, *SEGY])
+    require(suffix in WRITERS, f"the name {path} must end in one of {endings} or .png")
     require(
         suffix != ".csv" or max(shape) == math.prod(shape),
         f"CSV holds one curve in a row, and these samples have shape {shape}; write .npy",

@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,19 @@ from fdm.errors import FdmError, require
 from fdm.io.array import Array, Rows
 from fdm.io.conform import conform
 from fdm.io.readers import Input
+from fdm.io.scan import CHUNK
 from fdm.io.unpack import unpacked
+from fdm.model.extent import Extent
 from fdm.model.prior import Prior
+from fdm.model.whole import normalized_conditions
+from fdm.sampling.windows import Windows
 from fdm.space import numbers
 from fdm.space.axis import Axis
+from fdm.space.familiar import strangeness
 from fdm.space.layout import Layout
 
 ODD_SIZE = 20
+STRANGE = 0.05  # a share of the cases or windows that chance does not reach
 
 
 def open_conditions(condition: Any, layout: Layout) -> list[Array]:
@@ -50,26 +56,43 @@ def _column(name: str, cells: np.ndarray, layout: Layout) -> Array:
     return replace(Input(values).open()[0], name=name)
 
 
-def read_conditions(
-    model: Prior, condition: Any
-) -> tuple[Axis | None, Callable[[np.ndarray], Tensor | None]]:
-    """The axis of cases if there is a stack of conditions, and a reader of given cases."""
-    layout = model.condition_layout
+@dataclass
+class Conditions:
+    """`axis` counts the cases if they are a stack. `read` gives those of some cases."""
+
+    axis: Axis | None = None
+    read: Callable[[np.ndarray], Tensor | None] = lambda cases: None
+    warning: str = ""
+
+
+def _warning(model: Prior, normalized: Iterable[Tensor]) -> str:
+    """For normalised conditions, or their windows, that the model has no experience of."""
+    familiar, squares, strange = model.statistics.familiar, list[float](), list[bool]()
+    for x in normalized:
+        squares += x.square().flatten(1).mean(1).tolist()
+        if familiar:
+            strange += (strangeness(familiar, model.space.basis, x) > 1).tolist()
+    if not 1 / ODD_SIZE < (size := math.sqrt(np.mean(squares or [1]))) < ODD_SIZE:
+        return f"the condition is {size:.2g} times the usual size; check its units"
+    if (share := np.mean(strange or [0])) <= STRANGE:
+        return ""
+    part = f"{share:.0%} of " * bool(share < 1)
+    return (
+        f"{part}the condition is unlike any in training, by its amplitude or its spectrum, so the "
+        "ensemble may be wrong and too narrow; train on pairs like it"
+    )
+
+
+def read_conditions(model: Prior, condition: Any, extent: Extent | None = None) -> Conditions:
+    layout = (extent or model).condition_layout
     if layout is None:
         require(condition is None, "this model was not trained on pairs; leave out `condition`")
-        return None, lambda cases: None
+        return Conditions()
     require(
         condition is not None,
         f"this model was trained on pairs and needs `condition`, of shape {layout.shape()}",
     )
-    # A condition's axis that has no name is the field's.
-    pairs = zip(layout.axes, model.layout.axes, strict=True)
-    layout = replace(
-        layout,
-        axes=[
-            own if own.name else replace(own, name=of.name * (own.size > 1)) for own, of in pairs
-        ],
-    )
+    layout = layout.named_as((extent or model).layout)
     arrays = conform(open_conditions(condition, layout), layout)
     shape = layout.shape() if len(arrays) == 1 else layout.grid
     stacked = len(arrays[0].shape) > len(shape)
@@ -84,17 +107,22 @@ def read_conditions(
 
     def read(cases: np.ndarray) -> Tensor:
         values = torch.from_numpy(rows[cases if stacked else np.zeros(1, int)])
-        needed = (model.space.condition_scale > 0).cpu()
+        needed = ... if extent else (model.space.condition_scale > 0).cpu()
         require(values.isfinite()[:, needed].all(), "the condition has missing or infinite values")
-        if model.space.columns:
-            numbers.check(model.space.columns, values)
-            return values
-        size = math.sqrt(np.mean(model.space.normalized(values) ** 2))
-        if not 1 / ODD_SIZE < size < ODD_SIZE:
-            warnings.warn(
-                f"the condition is {size:.2g} times the usual size; check its units",
-                stacklevel=2,
-            )
         return values
 
-    return arrays[0].axes[0] if stacked else None, read
+    def normalized() -> Iterator[Tensor]:
+        for case in torch.arange(len(rows)).split(max(1, CHUNK // layout.size)):
+            values = read(case.numpy())
+            if model.space.columns:
+                numbers.check(model.space.columns, values)
+            elif extent:
+                x, patch = normalized_conditions(model, extent, values), model.layout.grid
+                sizes = tuple(map(max, x.shape[2:], patch))
+                yield from (one.crop(x) for one in Windows.batches(len(x), sizes, patch, 256))
+            else:
+                yield torch.from_numpy(model.space.normalized(values))
+
+    if warning := _warning(model, normalized()):
+        warnings.warn(warning, stacklevel=2)
+    return Conditions(arrays[0].axes[0] if stacked else None, read, warning)

@@ -16,7 +16,7 @@ from fdm.errors import require
 from fdm.io.files import writing
 from fdm.io.output import Output, by_case
 from fdm.io.scan import CHUNK
-from fdm.model.inversion import Inversion
+from fdm.model.inversion import Members
 from fdm.resources import require_disk
 from fdm.space.axis import Axis
 
@@ -30,7 +30,7 @@ class Ensemble:
 
     output: Output
     batches: Iterator[np.ndarray]
-    observation: Inversion | None = None
+    observation: Members | None = None
     quiet: bool = False
 
     def with_progress(self) -> Generator[np.ndarray]:

@@ -19,18 +19,21 @@ from fdm.model.settings import Settings
 from fdm.resources import require_memory
 from fdm.sampling.noise import seeded
 from fdm.space import numbers
+from fdm.space.familiar import fit_familiar
 from fdm.space.gaps import Gaps, conditioned, smooth_fill
 from fdm.space.layout import MAX_AXIS, Layout, Stack, spread_out
 from fdm.space.linear import apply_stencil, fit_stencil, stencil_radius
 from fdm.space.marginal import Marginal
 from fdm.space.space import by_channel, normalize
 from fdm.space.statistics import Statistics
+from fdm.space.trends import fit_trends
 
 MAX_VALUES = 2**24  # statistics use a subset of about this size
 MIN_EXAMPLES, MAX_EXAMPLES = 256, 16384
 LOCAL = 2.0  # between the deviations of the tail's busy cells and its quiet ones
 OUTLIER = 2.5  # times the size of the ninth of ten examples
 GAUSSIAN_ROUNDS = 6
+FEW_CASES = 64  # independent ones in a series
 PRIOR_EXAMPLES = 2.0  # the ridge of a regression on numbers and labels
 BAND_LADDER = ((1024, 0.999), (4096, 0.99), (16384, 0.0))  # above this size, keep this share
 
@@ -116,8 +119,11 @@ def _fit_condition(
             gram = centred.T @ centred + PRIOR_EXAMPLES * torch.eye(features.shape[1])
             found["regression"] = torch.tensordot(torch.linalg.solve(gram, centred.T), x, 1)
             x -= torch.tensordot(features, found["regression"], 1)
-    elif settings.linear:
-        given = basis.analyze(normalize(given, offset, gain), x.shape[2:])
+        return found
+    given = normalize(given, offset, gain)
+    found["familiar"] = fit_familiar(basis, given)
+    if settings.linear:
+        given = basis.analyze(given, x.shape[2:])
         radius = stencil_radius(len(x), given.shape[1], x.ndim - 2)
         found["stencil"] = fit_stencil(x - x.mean(0), given - given.mean(0), radius)
         x -= apply_stencil(found["stencil"], given)
@@ -139,6 +145,8 @@ def fit_statistics(
     scale: float | None = None,
     condition_layout: Layout | None = None,
     gaps: Gaps | None = None,
+    corners: np.ndarray | None = None,
+    memory: int = 0,
 ) -> Statistics:
     """Units, spectrum, band, linear estimate and start. `scale` fixes the units instead."""
     basis, grid = Basis(layout.kinds), layout.grid
@@ -177,6 +185,11 @@ def fit_statistics(
     require(gaps or known.all(), "the examples have missing values; pass them to fdm.data.Arrays")
     if gaps and gaps.share:
         found["gaps"], x = gaps.share, _with_gaps_drawn(basis, x, known)
+    told = not isinstance(settings.network, torch.nn.Module)  # whose inputs are fixed
+    if told and len(fields) < FEW_CASES * memory and not any(marginals):  # whose shares must stay
+        found["cases"] = len(fields) / memory
+    if told and corners is not None:
+        found["trends"] = fit_trends(x, corners[indices])
     x = basis.analyze(x)
     variance = x.var(0)
     require(variance.sum() > 0, "all training examples are equal, so there is nothing to learn")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -22,8 +22,13 @@ from fdm.sampling.sampler import Sampler
 Solver = Callable[[int, Sequence[int]], tuple[Tensor, Tensor]]
 
 
+def case_seed(seed: int, case: int) -> int:
+    """The ensembles of two times must not share their noise."""
+    return int(np.random.SeedSequence([seed, case]).generate_state(1)[0]) if case else seed
+
+
 @dataclass(kw_only=True)
-class Inversion:
+class Members:
     """Draws the members of each case, and says how well they fit."""
 
     model: Prior
@@ -33,9 +38,54 @@ class Inversion:
     sampler: Sampler
     method: Method
     batch_size: int
+    misfits: list[float] = field(default_factory=list)
+    surprise: float = 0.0
+
+    def draw(
+        self, model: Prior, seed: int, case: int, members: Sequence[int]
+    ) -> tuple[Tensor, Tensor]:
+        """Their fields, and their mean squared misfits."""
+        raise NotImplementedError
+
+    @property
+    def misfit(self) -> float:
+        """The root mean square residual of the members so far, in units of the noise."""
+        return math.sqrt(np.mean(self.misfits))
+
+    def points(self) -> list[np.ndarray]:
+        """For each case, where values were measured off the grid: (point, axis)."""
+        layout = self.model.layout
+        found = [
+            [one.operator.located(layout) for one in case if isinstance(one.operator, Points)]
+            for case in self.cases
+        ]
+        return [np.concatenate([np.empty((0, len(layout.axes))), *one]) for one in found]
+
+    def implausible(self) -> str | None:
+        size = f"its squared distance is {self.surprise:.3g} times the largest among simulated ones"
+        return size if self.surprise > IMPLAUSIBLE else None
+
+    def doubt(self) -> str | None:
+        """A sentence if the prior cannot explain the values, or the members do not."""
+        if how := self.implausible():
+            return (
+                f"the observation is implausible under the prior: {how}; check its units and "
+                "`noise`"
+            )
+        count = np.mean([sum(len(one.values) for one in case) for case in self.cases])
+        if np.mean(self.misfits or [0]) > 2.25 + 12 / count:
+            return (
+                f"the members miss the values by {self.misfit:.3g} times the noise; either the "
+                "values are implausible at this noise level, or it takes more `steps`"
+            )
+        return None
+
+
+@dataclass(kw_only=True)
+class Inversion(Members):
+    """On the model's own domain, through any operators."""
 
     def __post_init__(self) -> None:
-        self.misfits, self.surprise = list[float](), 0.0
         self._solvers: dict[torch.device, tuple[int, Solver]] = {}
         self.solver(self.model, 0)  # so that bad input is refused at once
 
@@ -62,42 +112,12 @@ class Inversion:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def draw(self, model: Prior, seed: int, case: int, members: Sequence[int]) -> Tensor:
-        if case:  # the ensembles of two times must not share their noise
-            seed = int(np.random.SeedSequence([seed, case]).generate_state(1)[0])
-        x, misfits = self.solver(model, case)(seed, members)
-        self.misfits += misfits.tolist()
-        return model.space.decode(unflatten(model, x), model.given(self.conditions), self.grid)
-
-    @property
-    def misfit(self) -> float:
-        """The root mean square residual of the members so far, in units of the noise."""
-        return math.sqrt(np.mean(self.misfits))
-
-    def points(self) -> list[np.ndarray]:
-        """For each case, where values were measured off the grid: (point, axis)."""
-        layout = self.model.layout
-        found = [
-            [one.operator.located(layout) for one in case if isinstance(one.operator, Points)]
-            for case in self.cases
-        ]
-        return [np.concatenate([np.empty((0, len(layout.axes))), *one]) for one in found]
-
-    def doubt(self) -> str | None:
-        """A sentence if the prior cannot explain the values, or the members do not."""
-        if self.surprise > IMPLAUSIBLE:
-            return (
-                f"the observation is implausible under the prior: its squared distance is "
-                f"{self.surprise:.3g} times the largest among simulated ones; check its units and "
-                "`noise`"
-            )
-        count = np.mean([sum(len(one.values) for one in case) for case in self.cases])
-        if np.mean(self.misfits or [0]) > 2.25 + 12 / count:
-            return (
-                f"the members miss the values by {self.misfit:.3g} times the noise; either the "
-                "values are implausible at this noise level, or it takes more `steps`"
-            )
-        return None
+    def draw(
+        self, model: Prior, seed: int, case: int, members: Sequence[int]
+    ) -> tuple[Tensor, Tensor]:
+        x, misfits = self.solver(model, case)(case_seed(seed, case), members)
+        given = model.given(self.conditions)
+        return model.space.decode(unflatten(model, x), given, self.grid), misfits
 
 
 @dataclass(kw_only=True)

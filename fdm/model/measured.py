@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from fdm.errors import require
+from fdm.errors import FdmError, require
 from fdm.io.align import align, converted, match
 from fdm.io.array import IN_MEMORY, Array
 from fdm.io.conform import conform
@@ -155,6 +155,10 @@ def _of_one_kind(
     noise = replace(placing, cases=axis).noise(noise, arrays)
     if axis is None:
         return None, [Observation(values, noise, operator)]
+    for case in np.flatnonzero(np.isnan(values).reshape(len(values), -1).all(1))[:1]:
+        raise FdmError(
+            f"nothing is observed in {axis.name or 'case'} {case}; leave it out of the stack"
+        )
     noises = noise if noise.ndim == values.ndim else [noise] * len(values)
     require(
         len(noises) == len(values), f"there are {len(values)} cases, and noise for {len(noises)}"

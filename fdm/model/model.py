@@ -1,10 +1,8 @@
 """The model as users see it: arrays in their own units and axis order."""
 
-import copy
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
@@ -19,16 +17,21 @@ from fdm.classes import plain, require_stored
 from fdm.errors import FdmError, require
 from fdm.io.files import require_no_input
 from fdm.io.output import Output
+from fdm.io.spool import Drawn, Spool
 from fdm.io.stations import Stations
 from fdm.model import checkpoint as checkpoints
+from fdm.model.batching import batches, default_batch
 from fdm.model.checkpoint import AVERAGE, FORMAT
 from fdm.model.conditions import read_conditions
 from fdm.model.ensemble import Ensemble
+from fdm.model.extent import extent_of, headers_of
 from fdm.model.instrument import Instrument
 from fdm.model.inversion import Inversion, Refinement
 from fdm.model.measured import observations
 from fdm.model.prior import Prior
 from fdm.model.settings import Settings, built
+from fdm.model.whole import WholeInversion, decoded, draw_whole
+from fdm.model.wide import BYTES_PER_CELL
 from fdm.posterior.operators import Operator
 from fdm.posterior.solve import STEPS as POSTERIOR_STEPS
 from fdm.posterior.solve import Method
@@ -38,9 +41,6 @@ from fdm.sampling.sampler import Sampler
 from fdm.space.axis import Axis
 from fdm.space.layout import Layout
 from fdm.space.statistics import Statistics
-
-# The most modes on the band, and values on the output grid, that a default batch holds.
-CPU_BATCH, GPU_BATCH = (2**16, 2**22), (2**20, 2**25)
 
 
 class Model(Prior):
@@ -72,6 +72,7 @@ class Model(Prior):
         num: int,
         *,
         grid: Sequence[int] | None = None,
+        extent: Sequence[int] | None = None,
         seed: int = 0,
         condition: Any = None,
         observed: Any = None,
@@ -84,12 +85,15 @@ class Model(Prior):
         batch_size: int | None = None,
         devices: int = 1,
         sampler: Sampler | None = None,
+        spool: Spool | None = None,
         **changes: Any,
     ) -> Ensemble:
         """Samples in batches. Sample i depends on the seed, and not on num, batch_size or devices.
 
         Args:
             grid: One size for each axis. By default the training grid.
+            extent: A larger domain, in training cells. For a model of patches it is by default
+                that of a larger `observed` or `condition`, unless a `grid` is given.
             condition: One condition or a stack of them, for a model trained on pairs.
             observed: Measured values, or a stack of cases; NaN marks what was not measured.
             stations: Or a table of them: a DataFrame, a CSV file or `Stations`.
@@ -102,21 +106,13 @@ class Model(Prior):
             summary: Any of mean, std, min, median, max and quantiles such as q05, in place of
                 the members.
             sampler: Another `Sampler` than the model's.
+            spool: Where the command keeps finished batches.
             changes: Changes to the sampler, such as steps=16.
         """
         for name, value in ("num", num), ("batch_size", batch_size), ("devices", devices):
             require(value is None or value >= 1, f"`{name}` is {value}; it must be at least 1")
         require(seed is not None and seed >= 0, f"`seed` is {seed}; it must be 0 or more")
         sampler = built(Sampler, sampler)
-        sizes = self.layout.check_grid(None if grid is None else np.ravel(grid).tolist())
-        values = self.layout.channels * math.prod(sizes)
-        batch = min(batch_size or self.batch_size(sizes), 2**20)
-        matrices = sum(a * b for a, b in zip(sizes, self.space.modes, strict=True))
-        require_memory(
-            24 * values * min(batch, num) + 32 * matrices,
-            f"a batch on the grid {list(sizes)}",
-            "lower `grid` or `batch_size`",
-        )
         if stations is not None:
             require(observed is None, "give `observed` or `stations`, and not both")
             observed = stations if isinstance(stations, Stations) else Stations(stations)
@@ -128,50 +124,92 @@ class Model(Prior):
             not refine or (self.instrument and measured),
             "`refine` needs a model trained on simulations, and their `operator`",
         )
-        if self.instrument and condition is None:
+        if learned := self.instrument and condition is None:
+            assert self.instrument
             require(observed is not None, f"give `observed`, the values of {self.instrument.name}")
             condition = self.instrument.condition(observed, noise, self.layout)
             observed, noise = None if operator is None else observed, self.instrument.noise
-        elif observed is not None:
+        found = self.is_patch and grid is None and operator is None
+        require(extent is None or not self.instrument, "a simulator fixes this model's extent")
+        wide = extent_of(self, extent, observed, condition, found and not self.instrument)
+        if observed is not None and not learned:
             require(not self.instrument, "give `observed` or `condition`, and not both")
             require(
                 not {"integrator", "spacing"} & set(changes),
                 "a posterior has its own integrator and spacing; leave those options out",
             )
-            changes = {"steps": sampler.steps if sampler else POSTERIOR_STEPS, **changes}
+            changes = changes if sampler or wide else {"steps": POSTERIOR_STEPS, **changes}
         settings = built(type(sampler or self.sampler), vars(sampler or self.sampler) | changes)
-        case_axis, conditions = read_conditions(self, condition)
-        observation = None
+        layout = wide.layout if wide else self.layout
+        sizes = layout.check_grid(grid)
+        batch = self._checked_batch(batch_size, num, layout, sizes, bool(wide))
+        conditions = read_conditions(self, condition, wide)
+        case_axis, observation = conditions.axis, None
         if observed is not None:
             require(not case_axis, "with `observed` values, give one condition and not a stack")
             case_axis, cases = observations(
-                self.layout, sizes, observed, noise, operator, self.space.inside
+                layout, layout.grid if wide else sizes, observed, noise, operator, self.space.inside
             )
-            observation = (partial(Refinement, refine=refine) if self.instrument else Inversion)(
+            kind: Any = partial(Refinement, refine=refine) if self.instrument else Inversion
+            observation = (partial(WholeInversion, extent=wide) if wide else kind)(
                 model=self,
                 cases=cases,
                 grid=sizes,
-                conditions=conditions(np.zeros(1, int)),
+                conditions=conditions.read(np.zeros(1, int)),
                 sampler=settings,
                 method=method,
                 batch_size=batch,
             )
 
-        def job(model: Model, start: int, stop: int) -> Tensor:
+        def job(model: Prior, start: int, stop: int) -> tuple[Tensor, Tensor]:
             cases, members = np.divmod(np.arange(start, stop), num)
             if observation:
                 parts = [(int(case), members[cases == case].tolist()) for case in np.unique(cases)]
-                return torch.cat([observation.draw(model, seed, *part) for part in parts])
+                drawn = [observation.draw(model, seed, *part) for part in parts]
+                return torch.cat([one[0] for one in drawn]), torch.cat([one[1] for one in drawn])
             keys = [(seed, case, member) for case, member in zip(cases, members, strict=True)]
-            return model.draw(keys, settings, sizes, conditions(cases))
+            given = conditions.read(cases)
+            if not wide:
+                return model.draw(keys, settings, sizes, given), torch.empty(0)
+            scores = draw_whole(model, keys, settings, wide, given)
+            return decoded(model, scores, wide, sizes), torch.empty(0)
+
+        def fields(drawn: Iterator[Drawn]) -> Iterator[np.ndarray]:
+            for values, misfits in drawn:
+                if observation:
+                    observation.misfits += misfits.tolist()
+                yield values
 
         leading = [Axis(size=num, name="sample")]
         if case_axis:
             known = case_axis.name and (case_axis.coordinates or case_axis.labels)
             leading.insert(0, case_axis if known else Axis(size=case_axis.size, name="condition"))
-        batches = self._run(job, math.prod(axis.size for axis in leading), batch, devices)
-        ensemble = Ensemble(Output(leading, self.layout, sizes), batches, observation)
+        total = math.prod(axis.size for axis in leading)
+        like = headers_of(
+            [observed if operator is None else None, condition], layout, (total // num, *sizes)
+        )
+        ensemble = Ensemble(
+            Output(leading, layout, sizes, like, conditions.warning),
+            fields(batches(self, job, total, batch, devices, spool)),
+            observation,
+        )
         return ensemble if summary is None else ensemble.summarized(np.ravel(summary).tolist())
+
+    def _checked_batch(
+        self, asked: int | None, num: int, layout: Layout, grid: tuple[int, ...], wide: bool
+    ) -> int:
+        """A wide field's windows are batched on their own, so its members go few at a time."""
+        usual = self.batch_size(grid)
+        usual = max(1, usual * self.layout.size // layout.size) if wide else usual
+        batch, modes = min(asked or usual, 2**20), layout.grid if wide else self.space.modes
+        values = 24 * layout.channels * math.prod(grid) + wide * BYTES_PER_CELL * layout.size
+        matrices = sum(a * b + wide * b * b for a, b in zip(grid, modes, strict=True))
+        require_memory(
+            values * min(batch, num) + 32 * matrices * (not wide or grid != modes),
+            f"a batch on the grid {list(grid)}",
+            "lower `extent` or `grid`" if wide else "lower `grid` or `batch_size`",
+        )
+        return batch
 
     def save(self, path: str | Path) -> None:
         """Write one file, which `fdm.load` and the commands open."""
@@ -211,31 +249,13 @@ class Model(Prior):
         return {**vars(self), "data": None, "memory": {}}
 
     def batch_size(self, grid: Sequence[int]) -> int:
-        values = self.layout.channels * math.prod(grid)
-        modes, room = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
-        return max(1, min(modes // math.prod(self.space.band), room // values, 1024))
+        return default_batch(self, grid)
 
-    def _run(self, job: Callable, total: int, batch: int, devices: int) -> Iterator[np.ndarray]:
-        """Share the batches out among copies of the model, and yield them in order."""
-        models = [self] * devices
-        if self.device.type == "cuda" and devices > 1:
-            count = torch.cuda.device_count()
-            require(devices <= count, f"`devices` is {devices}, and this machine has {count} GPUs")
-            torch.linalg.cholesky(torch.eye(1, device=self.device))  # load it before the threads do
-            models = [copy.deepcopy(self).to(f"cuda:{index}") for index in range(devices)]
-
-        def run(model: Model, start: int) -> np.ndarray:
-            fields = job(model, start, min(start + batch, total))
-            fields = fields.to(getattr(torch, self.layout.dtype))
-            return self.layout.to_file(fields.cpu().numpy())
-
-        def batches() -> Iterator[np.ndarray]:
-            with ThreadPoolExecutor(devices) as pool:
-                for first in range(0, total, batch * devices):
-                    starts = range(first, total, batch)[:devices]
-                    yield from (pool.map if devices > 1 else map)(run, models, starts)
-
-        return batches()
+    @property
+    def is_patch(self) -> bool:
+        """Whether its examples were cut from larger sections."""
+        data = self.origin["data"]
+        return bool(data["init_args"].get("patch")) or data["class_path"] == "fdm.data.Seismic"
 
 
 def rebuild(

@@ -89,7 +89,7 @@ class Observation:
     def __init__(self, observed: Any, noise: Any, operator: Any) -> None:
         values = numbers(observed)
         require(not np.isinf(values).any(), "an observed value is infinite; NaN marks a gap")
-        require(not np.isnan(values).all(), "nothing is observed: every value is NaN")
+        require(not np.isnan(values).all(), "nothing is observed: every value is NaN or dead")
         self.operator, self.errors = operator, Errors(noise, ~np.isnan(values))
         self.values = self.errors.whiten(torch.from_numpy(values)[None])[0]
 
@@ -107,8 +107,9 @@ class Observation:
         values, noise = self.values * errors.root, errors.root.clone()
         for channel, marginal in enumerate(marginals):
             if marginal and (chosen := channels[errors.places] == channel).any():
-                pair = (one[chosen].to(marginal.values) for one in (values, noise))
-                values[chosen], noise[chosen] = (one.cpu() for one in marginal.measured(*pair))
+                for rows in chosen.nonzero()[:, 0].split(2**14):
+                    pair = (one[rows].to(marginal.values) for one in (values, noise))
+                    values[rows], noise[rows] = (one.cpu() for one in marginal.measured(*pair))
         found[:, errors.places] = torch.stack([values, noise])
         values, noise = found.view(2, *errors.shape)
         return Observation(values, noise, self.operator)

@@ -122,7 +122,8 @@ class Problem:
                 require(
                     squeezed(found) == squeezed(shape),
                     f"the observed values have shape {shape}, and measuring a field on the grid "
-                    f"{list(fields.shape[2:])} gives {found}; for another grid, set `grid`",
+                    f"{list(fields.shape[2:])} gives {found}; for a finer grid set `grid`, and "
+                    "for a larger domain `extent`",
                 )
             except FdmError as error:
                 errors.append(error)

@@ -11,7 +11,15 @@ from fdm.classes import require_stored
 from fdm.diffusion.mixture import GaussianMixture
 from fdm.diffusion.process import Process, Steering
 from fdm.errors import require
-from fdm.sampling.integrators import NAMED, Integrator, Name, integrate, power_grid, uniform_grid
+from fdm.sampling.integrators import (
+    NAMED,
+    Integrator,
+    Name,
+    Stepper,
+    integrate,
+    power_grid,
+    uniform_grid,
+)
 from fdm.sampling.noise import Noise
 
 FEW_STEPS = 24
@@ -62,10 +70,12 @@ class Sampler:
     ) -> Tensor:
         """Whitened samples on the band, one for each row of `noise`."""
         z = self.begin(process, steering, fitted, noise)
-        integrator = self.integrator or ("flow" if self.steps < FEW_STEPS else "multistep")
-        return require_finite(
-            integrate(process, steering, z, self.clocks(process), noise, integrator)
-        )
+        clocks = self.clocks(process)
+        return require_finite(integrate(process, steering, z, clocks, noise, self.stepper))
+
+    def stepper(self, process: Process) -> Stepper:
+        chosen = self.integrator or ("flow" if self.steps < FEW_STEPS else "multistep")
+        return (NAMED[chosen] if isinstance(chosen, str) else chosen)(process)
 
     def begin(
         self, process: Process, steering: Steering, fitted: GaussianMixture | None, noise: Noise

@@ -4,19 +4,21 @@ import functools
 import hashlib
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import h5py
 import numpy as np
 import torch
 
-from fdm.data.patches import Patches, open_sections, split_patches
+from fdm.data.patches import Patches, fitting, split_patches
+from fdm.data.sections import open_sections
 from fdm.errors import require
 from fdm.io.array import reading
 from fdm.io.readers import Input, Reading
 from fdm.io.simulations import allocate, fill
 from fdm.seismic.born import Born, Survey
+from fdm.seismic.variety import varied
 
 TEST = 2  # the dataset `split` holds 0 for training, 1 for validation and 2 for testing
 PATCH, NOISE = (64, 64), 2.0
@@ -33,6 +35,7 @@ def simulate(
     pairs: int = 1600,
     held_out: int = 64,
     noise: float = NOISE,
+    vary: float = 0.5,
     survey: Survey = Survey(),
     like: Path | None = None,
     seed: int = 0,
@@ -49,6 +52,8 @@ def simulate(
         pairs: Training pairs.
         held_out: Validation pairs, and again test pairs, from regions that training never sees.
         noise: The records' noise, as a multiple of the signal's root mean square.
+        vary: The share of the training patches that get another stretch, dip, spectrum and
+            amplitude, so that the model serves other surveys.
         survey: The acquisition and the background.
         like: Another file of pairs. Copy its patch, survey, amplitude and noise, and write only
             `held_out` test pairs: a test of that file's model on new geology.
@@ -57,6 +62,7 @@ def simulate(
     """
     require(min(pairs, held_out) >= 1, "`pairs` and `held_out` must be at least 1")
     require(0 <= noise < math.inf, f"`noise` is {noise}; it must be zero or positive")
+    require(0 <= vary <= 1, f"`vary` is {vary}; it must lie in [0, 1]")
     require(seed >= 0, f"`seed` is {seed}; it must be zero or positive")
     recipe: dict = {"patch": list(patch), "survey": asdict(survey), "noise": noise}
     if like:
@@ -66,9 +72,8 @@ def simulate(
         )
         recipe = _recipe(like)
     born = Born(Survey(**recipe["survey"]), tuple(recipe["patch"]))
-    found, notes = open_sections(
-        Input(sections, key, Reading(line_bytes=line_bytes)), recipe["patch"]
-    )
+    source = Input(sections, key, Reading(line_bytes=line_bytes))
+    found, notes = fitting(open_sections(source, recipe["patch"]).sections, recipe["patch"])
     parts = split_patches(found, recipe["patch"], whole=True)
     for note in *notes, *parts[0].notes:
         print(note)
@@ -86,7 +91,14 @@ def simulate(
     pilot = patches[np.arange(min(256, len(patches) if like else len(corners[0])))][:, 0]
     rms = float(np.sqrt(np.mean(pilot**2)))
     request = json.dumps([recipe, seed, patches.corners.tolist()]).encode() + pilot.tobytes()
+    changed = np.flatnonzero((rng.random(len(split)) < vary) & (split == 0))
+    request += changed.tobytes()
     recipe["request"] = hashlib.sha256(request).hexdigest()
+
+    def read(k: int) -> np.ndarray:
+        if k in changed:
+            return varied(replace(patches, corners=corners[0]), k, np.random.default_rng([seed, k]))
+        return patches[np.array([k])][0, 0]
 
     partial = out.with_name(out.name + ".partial")
     for path in out, partial:
@@ -104,7 +116,7 @@ def simulate(
             fixed = {"split": split, "corner": patches.corners}
             allocate(partial, shapes, "float32", fixed, recipe=json.dumps(recipe))
         pair = functools.partial(_pair, born, _recipe(partial), rms, seed)
-        fill(partial, pair, lambda k: patches[np.array([k])][0, 0], len(patches), workers)
+        fill(partial, pair, read, len(patches), workers)
         partial.replace(out)
     train, validation, test = np.bincount(split, minlength=3)
     print(f"{out} holds {train:,} training, {validation:,} validation and {test:,} test pairs")

@@ -1,5 +1,7 @@
 """Give missing cells values, since a basis needs all of them. Fields are (n, channel, *grid)."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +47,7 @@ def conditioned(basis: Basis, drawn: Tensor, x: Tensor, known: Tensor, variance:
 
     The correction d is x - drawn where that is known. Elsewhere it minimises d . d / variance.
     """
-    axes, gaps = tuple(range(2, x.ndim)), ~known
+    gaps = ~known
     variance = variance.clamp(
         min=1e-7 * variance.amax(tuple(range(1 - x.ndim + 1, 0)), True) + 1e-30
     )
@@ -54,16 +56,21 @@ def conditioned(basis: Basis, drawn: Tensor, x: Tensor, known: Tensor, variance:
     def filtered(v: Tensor, factor: Tensor) -> Tensor:
         return gaps * basis.synthesize(basis.analyze(v) * factor)
 
-    def dot(a: Tensor, b: Tensor) -> Tensor:
-        return (a * b).sum(axes, keepdim=True)
-
     change = smooth_fill(x - drawn, known)
-    r, p, before = -filtered(change, 1 / variance), torch.zeros_like(x), x.new_ones(())
-    for _ in range(ITERATIONS):
-        s = filtered(r, variance)
-        product = dot(r, s)
-        p, before = s + (product / before).nan_to_num(0, 0, 0) * p, product
-        image = filtered(p, 1 / variance)
-        length = (product / dot(p, image)).nan_to_num(0, 0, 0)
-        change, r = change + length * p, r - length * image
-    return drawn + change
+    system, precondition = (partial(filtered, factor=one) for one in (1 / variance, variance))
+    return drawn + change + conjugate_gradients(system, precondition, -system(change), ITERATIONS)
+
+
+def conjugate_gradients(system: Callable, precondition: Callable, r: Tensor, count: int) -> Tensor:
+    """Solve for each field and channel, in `count` iterations, so that no device waits."""
+
+    def dot(a: Tensor, b: Tensor) -> Tensor:
+        return (a * b).sum(tuple(range(2, r.ndim)), keepdim=True)
+
+    x, p, before = torch.zeros_like(r), torch.zeros_like(r), r.new_ones(())
+    for _ in range(count):
+        product = dot(r, s := precondition(r))
+        p, before = torch.addcmul(s, (product / before).nan_to_num(0, 0, 0), p), product
+        length = (product / dot(p, image := system(p))).nan_to_num(0, 0, 0)
+        x, r = torch.addcmul(x, length, p), torch.addcmul(r, length, image, value=-1)
+    return x

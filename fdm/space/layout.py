@@ -2,8 +2,8 @@
 
 import json
 import math
-from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -47,7 +47,8 @@ class Layout:
     `channel_axis` counts the axes of a stack of examples, so 1 means channels first; None means
     that the file has no such axis. `variables` holds a name and a unit for each array that was
     read, and `attrs` the other attributes that describe it, by its name. `picture` is a hint for
-    figures: "mask" (ink below 0), "seismic" or "".
+    figures: "mask" (ink below 0), "seismic" or "". A patch has `origins`: the coordinates at which
+    the sections that it was cut from begin.
     """
 
     axes: list[Axis]
@@ -59,6 +60,7 @@ class Layout:
     dtype: str = "float32"
     picture: str = ""
     depth_axis: int = 0
+    origins: list[float | None] | None = None
 
     @classmethod
     def from_dict(cls, plain: dict) -> "Layout":
@@ -123,12 +125,21 @@ class Layout:
             axes.insert(self.channel_axis - 1, self.channel_labels or Axis(size=self.channels))
         return axes
 
-    def check_grid(self, grid: tuple[int, ...] | list[int] | None) -> tuple[int, ...]:
+    def named_as(self, fields: "Layout") -> "Layout":
+        """A condition's axis that has no name is the field's."""
+        pairs = zip(self.axes, fields.axes, strict=True)
+        axes = [
+            own if own.name else replace(own, name=of.name * (own.size > 1)) for own, of in pairs
+        ]
+        return replace(self, axes=axes)
+
+    def check_grid(self, grid: Any, what: str = "grid") -> tuple[int, ...]:
         if grid is None:
             return self.grid
+        grid = np.ravel(grid).tolist()
         require(
             len(grid) == len(self.axes) and all(size >= 1 and size % 1 == 0 for size in grid),
-            f"the grid {list(grid)} is impossible: give one positive size for each of this "
+            f"the {what} {grid} is impossible: give one positive size for each of this "
             f"model's {len(self.axes)} axes, such as {' '.join(map(str, self.grid))}",
         )
         return tuple(int(size) for size in grid)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fdm.diffusion.basis import Basis, along_axes, corner, resize
-from fdm.space import numbers
+from fdm.space import numbers, trends
 from fdm.space.gaps import smooth_fill
 from fdm.space.layout import Layout
 from fdm.space.linear import apply_stencil
@@ -72,16 +72,37 @@ class Space(nn.Module):
         self.unit = self.scale if self.unit is None else self.unit
         self.marginals = [Marginal(**one) if one else None for one in statistics.marginals or ()]
         self.moved = nn.ModuleList(filter(None, self.marginals))  # with the model, to its device
-        self.gaps = bool(statistics.gaps)
+        self.gaps, self.trends = bool(statistics.gaps), statistics.trends or []
+        self.cases = statistics.cases
 
     @property
     def context_channels(self) -> int:
+        told = bool(self.cases) + sum(one["table"].shape[1] for one in self.trends)
         if self.condition_offset is None:
-            return 0
+            return told
         own = numbers.feature_count(self.columns) if self.columns else len(self.condition_offset)
-        return own + (0 if self.stencil is None and self.regression is None else len(self.c))
+        return told + own + (0 if self.stencil is None and self.regression is None else len(self.c))
 
     def given(self, conditions: Tensor | None) -> Given:
+        return self.told(self.conditioned(conditions))
+
+    def told(
+        self, given: Given, corners: Tensor | None = None, turn: Tensor | None = None
+    ) -> Given:
+        """With constant channels: the trend at patches' `corners`, and how examples were varied."""
+        count = len(next(one for one in (corners, turn, given.mean) if one is not None))
+        found = [self.c.new_zeros(count, 1) if turn is None else turn[:, None]] * bool(self.cases)
+        if self.trends:
+            unknown = self.c.new_full((count, len(self.band)), torch.nan)
+            found.append(trends.features(self.trends, unknown if corners is None else corners))
+        if not found:
+            return given
+        told = resize(torch.cat(found, 1).view(count, -1, *[1] * len(self.band)), self.band)
+        if given.context is not None:
+            told = torch.cat([given.context, told.expand(len(given.context), *told.shape[1:])], 1)
+        return Given(given.mean, told)
+
+    def conditioned(self, conditions: Tensor | None) -> Given:
         if conditions is None:
             return Given(self.mean[None])
         if self.columns:

@@ -19,6 +19,8 @@ class Statistics:
     domain: Tensor | None = None  # (channel, *grid), unless every cell has values
     gaps: float | None = None  # the share of the domain's cells that the examples lack
     marginals: list[dict] | None = None  # each channel's arguments of a `Marginal`, or none
+    cases: float | None = None  # how many independent ones a short series holds
+    trends: list[dict] | None = None  # along the sections that patches were cut from
     correlations: Tensor | None = None  # factors of the Gaussian that the network corrects
     rest: Tensor | None = None  # and its variance beside them
     start_weights: Tensor | None = None  # its fitted mixture, unless there is a condition
@@ -26,6 +28,7 @@ class Statistics:
     start_variances: Tensor | None = None
     condition_offset: Tensor | None = None
     condition_scale: Tensor | None = None
+    familiar: dict | None = None  # what conditions that are fields are like
     stencil: Tensor | None = None  # the linear estimate from the condition
     columns: list[dict] | None = None  # of a condition that is numbers or labels
     regression: Tensor | None = None  # (feature, channel, *grid): the estimate from those

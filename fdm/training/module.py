@@ -25,10 +25,12 @@ from fdm.resources import require_memory
 from fdm.sampling.noise import lending, seeded
 from fdm.sampling.sampler import Sampler
 from fdm.space.layout import squeezed
+from fdm.space.trends import UNKNOWN
 from fdm.training.completion import completed, where_known
 from fdm.training.devices import has_fast_bf16, require_usable
 from fdm.training.optimizer import Muon
 from fdm.training.ranks import on_first_rank
+from fdm.training.variation import turned
 
 BYTES_PER_VALUE = 100  # a lower bound, for any network
 LEVELS = 8  # bins of the loss by noise level
@@ -143,6 +145,8 @@ class ForcedDiffusion(LightningModule):
                 examples.scale,
                 examples.condition_layout,
                 examples.gaps,
+                train.corners,
+                examples.memory,
             ),
         )
         with seeded(self.seed):
@@ -248,13 +252,20 @@ class ForcedDiffusion(LightningModule):
         generator = torch.Generator(self.device).manual_seed(state)
         random: dict[str, Any] = {"generator": generator, "device": self.device}
         with torch.autocast(self.device.type, enabled=False):  # only the network may use bfloat16
-            process, given = self.model.process, self.model.given(batch.conditions)
-            space, total = self.model.space, None
+            process, space, total = self.model.process, self.model.space, None
+            normal, training = partial(torch.randn, **random), steering is self.steering
+            given, corners, turn = space.conditioned(batch.conditions), None, None
+            if space.trends and batch.corners is not None:
+                hidden = torch.rand(len(batch.corners), 1, **random) < UNKNOWN
+                corners = batch.corners.float().masked_fill(hidden, torch.nan)
             if space.gaps:  # validation must mean the same at every step
-                normal, learned = partial(torch.randn, **random), steering is self.steering
-                x = completed(self.model, batch.fields, given, normal, learned, bool(self.bf16))
+                told = space.told(given, corners)
+                x = completed(self.model, batch.fields, told, normal, training, bool(self.bf16))
                 total = where_known(self.model, batch.fields)
             y = space.whiten(x if space.gaps else space.encode(batch.fields), given)
+            if space.cases and training:
+                y, turn = turned(y, process.c, space.cases, normal)
+            given = space.told(given, corners, turn)
             strata = torch.arange(len(y), device=y.device) + torch.rand(len(y), **random)
             tau = process.training_clock(strata / len(y), self.hparams["times"])
             eps = torch.randn(y.shape, **random)

@@ -25,7 +25,7 @@ SETS = {
     "clouds": ("fields/alboranSST_small.nc", {"key": "SST", "patch": [16, 16]}),
     "rain": ("fields/bom_rain_20201031.nc", {"patch": [32, 32]}),
     "facies": ("fields/facies.npz", {"key": "strebelle", "patch": [32, 32]}),
-    "facies3": ("fields/facies.npz", {"key": "wca1", "patch": [12, 12, 12]}),
+    "facies3": ("fields/facies.npz", {"key": "wca1", "patch": [8, 8, 8]}),
 }
 QUIET = {"preview": {"num": 0}, "enable_progress_bar": False}
 

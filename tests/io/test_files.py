@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import fdm
 from fdm.data.fields import Fields
-from fdm.data.patches import Section, split_patches
+from fdm.data.patches import split_patches
+from fdm.data.sections import Section
 from fdm.io import unpack
 from fdm.io.array import Array
 from fdm.io.output import Output

@@ -7,8 +7,12 @@ import torch
 from helpers import fit, fit_arguments, gaussian_misfit, succeed
 
 import fdm
+from fdm.data.patches import split_patches
+from fdm.data.sections import Section
 from fdm.data.seismic import Seismic
+from fdm.io.array import Array
 from fdm.seismic.born import Born, Survey
+from fdm.seismic.variety import varied
 
 CELLS = np.arange(6)
 PRIOR = np.exp(-abs(CELLS[:, None] - CELLS) / 2) * np.sqrt(np.outer(1 + CELLS, 1 + CELLS))
@@ -121,6 +125,15 @@ def test_born_passes_the_dot_test_and_focuses_a_scatterer():
     point = torch.zeros(24, 20)
     point[12, 7] = 1
     assert divmod(int(born.image(point, 0 * y).argmax()), 20) == (12, 7)
+
+
+def test_varied_patches_take_nothing_from_held_out_ground():
+    section = np.random.default_rng(0).standard_normal((40, 200))
+    section[:, 140:] += 1000
+    train = split_patches([Section(Array(section, "x.npy"), ())], [16, 16])[0]
+    rng, rows = np.random.default_rng(0), np.flatnonzero(train.corners[:, 2] > 115)
+    changed = np.stack([varied(train, row, rng) for row in rows])
+    assert abs(changed).max() < 30 and np.log(changed.std((1, 2))).std() > 0.2
 
 
 def test_simulate_resumes_and_keeps_regions_apart(tmp_path, monkeypatch, capsys):

@@ -1,13 +1,16 @@
 """Training finds what a Gaussian cannot, and the optimiser is what it says."""
 
 import json
+from functools import partial
 
 import numpy as np
+import pytest
 import torch
 from helpers import succeed
 
 import fdm
 from fdm.training.optimizer import Muon
+from fdm.training.variation import turned
 
 
 def test_the_unet_learns_that_a_field_has_two_phases():
@@ -21,6 +24,15 @@ def test_the_unet_learns_that_a_field_has_two_phases():
         model = fdm.fit(fields, max_steps=steps, network_args={"width": 16}, bf16=False, bounds=[])
         shares.append(np.mean(abs(abs(model.sample(100)) - 1) < 0.4))
     assert shares[0] < 0.45 and shares[1] > 0.8
+
+
+def test_turned_examples_keep_their_covariance_and_only_their_detail_is_scaled():
+    generator, c = torch.Generator().manual_seed(0), torch.tensor([[1.0, 1e-5]])
+    y = torch.randint(2, (40_000, 1, 2), generator=generator) * 2.0 - 1
+    x, turn = turned(y, c, 10, partial(torch.randn, generator=generator))
+    assert x.var(0)[0].tolist() == pytest.approx([1, np.exp(3 / 10)], rel=0.03)
+    assert torch.allclose(x[turn == 0, 0, 0], y[turn == 0, 0, 0], rtol=0.02)
+    assert 0.2 < (turn == 0).float().mean() < 0.3 and x[turn > 0.95, 0, 0].abs().min() < 0.1
 
 
 def test_a_trained_mixture_meets_its_bounds(tmp_path):

@@ -28,6 +28,9 @@ def findings(model: Any) -> list[str]:
         lines.append(f"Values: {one.says} (see {'categories' if one.discrete else 'bounds'})")
     if space.scale[0].numel() > 1:
         lines.append("Values: their size fades along the grid, so each cell has its own (see gain)")
+    for one in space.trends:
+        name = model.layout.axes[one["axis"]].stem or f"their axis {one['axis']}"
+        lines.append(f"Place: the sections change along {name}, so a patch is told where it lies")
     for one in space.columns or ():
         kind = f"one of {len(one['labels'])} labels" if "labels" in one else "a number"
         lines.append(f"Condition: {one['name']} is {kind} from {one['low']:g} to {one['high']:g}")
