@@ -74,7 +74,7 @@ def _warning(model: Prior, normalized: Iterable[Tensor]) -> str:
             strange += (strangeness(familiar, model.space.basis, x) > 1).tolist()
     if not 1 / ODD_SIZE < (size := math.sqrt(np.mean(squares or [1]))) < ODD_SIZE:
         return f"the condition is {size:.2g} times the usual size; check its units"
-    if (share := np.mean(strange or [0])) <= STRANGE:
+    if (share := np.mean(strange or [False])) <= STRANGE:
         return ""
     part = f"{share:.0%} of " * bool(share < 1)
     return (

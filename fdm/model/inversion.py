@@ -11,6 +11,7 @@ from torch import Tensor
 from fdm.model.observation import Observation
 from fdm.model.prior import Prior
 from fdm.model.problem import Problem, flatten, unflatten
+from fdm.posterior.linear import LinearPosterior
 from fdm.posterior.operators import Map, Points
 from fdm.posterior.refit import refine
 from fdm.posterior.solve import IMPLAUSIBLE, Method
@@ -103,9 +104,13 @@ class Inversion(Members):
     def prepare(self, problem: Problem) -> Solver:
         posterior, values = problem.posterior(self.method, self.batch_size)
         self.surprise = max(self.surprise, posterior.surprise(values))
+        cases = problem.model.space.cases if isinstance(posterior, LinearPosterior) else None
+        size = posterior.size(values, cases) if cases else 1
 
         def solve(seed: int, members: Sequence[int]) -> tuple[Tensor, Tensor]:
-            x, misfits = posterior.draw(values, seed, members)
+            x, misfits = posterior.draw(values / size, seed, members)
+            if size > 1:
+                return (x := posterior.polished(size * x, values)), problem.misfits(x)
             return x, problem.misfits(x) if any(problem.model.space.marginals) else misfits
 
         return solve

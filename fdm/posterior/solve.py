@@ -26,6 +26,7 @@ STEPS = 64
 IMPLAUSIBLE = 3.0  # times the largest squared distance among simulated values
 POLISHED = 26  # the paths' clock whose errors say how far a finished member may still move
 CHANCE = 25.0  # a squared misfit that an exact member of one value stays below
+LARGEST = 3.0  # times the prior's size; larger values are more likely a mistake
 FAR = 3.0  # times the largest distance of a path's end from the prior's mean
 
 
@@ -101,7 +102,7 @@ class Posterior:
         return broken | (misfits > 1.2 * blind + CHANCE)
 
     @cached_property
-    def _distance(self) -> tuple[Callable[[Tensor], Tensor], float]:
+    def _distance(self) -> tuple[Callable[[Tensor], Tensor], Tensor]:
         fitted, held_out = self.simulated.tensor_split([3 * len(self.simulated) // 4])
         centre = fitted.mean(0)
         solve = shrunk(fitted - centre, best_share(fitted - centre, shrunk))[0]
@@ -110,12 +111,22 @@ class Posterior:
         def distance(values: Tensor) -> Tensor:
             return ((values - centre) * solve(values - centre)).sum(1)
 
-        return distance, float(distance(held_out).max())
+        return distance, distance(held_out)
 
     def surprise(self, values: Tensor) -> float:
         """The values' squared Mahalanobis distance, over the largest among simulated ones."""
-        distance, largest = self._distance
-        return float(distance(values[None])) / largest
+        distance, usual = self._distance
+        return float(distance(values[None]) / usual.max())
+
+    def size(self, values: Tensor, cases: float) -> float:
+        """How much larger than the prior's the field is, if that rests on few independent `cases`.
+
+        Such a prior is Student's t, whose posterior has (cases + d^2) / (cases + n) times the
+        Gaussian's variance, for n values at the squared distance d^2.
+        """
+        (distance, usual), count = self._distance, len(values)
+        ratio = min(float(distance(values[None]) / usual.mean()), LARGEST**2)
+        return max(1, (cases + count * ratio) / (cases + count)) ** 0.5
 
     @cached_property
     def effort(self) -> particles.Effort:

@@ -105,3 +105,18 @@ def test_a_line_with_many_dead_traces_trains_and_zero_rain_is_no_dead_trace(tmp_
     assert not rain.any(0).all() and "left out" not in str(
         Arrays(rain, patch=[8, 8]).examples.notes
     )
+
+
+def test_after_a_short_series_large_values_widen_the_posterior_as_students_t_does():
+    rng, quick = np.random.default_rng(0), QUICK | {"max_steps": 1, "learning_rate": 1e-9}
+    series = lfilter([0.44], [1, -0.9], rng.standard_normal((500, 48)), axis=0)
+    values = np.where(np.arange(48) % 2, np.nan, rng.choice([-2.5, 2.5], 48))
+    spreads = []
+    for split in "auto", "random":
+        model = fdm.fit(series, split=split, **quick)
+        ensemble = model.stream(48, observed=values, noise=0.1, steps=24)
+        spreads.append(ensemble.gather()[:, 1::2].std(0).mean())
+        assert ensemble.observation.misfit < 1.5
+        if split == "auto":
+            exact = np.sqrt((model.space.cases + 24 * 2.5**2) / (model.space.cases + 24))
+    assert spreads == pytest.approx([exact, 1], rel=0.2)
