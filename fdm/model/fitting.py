@@ -32,7 +32,8 @@ MAX_VALUES = 2**24  # statistics use a subset of about this size
 MIN_EXAMPLES, MAX_EXAMPLES = 256, 16384
 LOCAL = 2.0  # between the deviations of the tail's busy cells and its quiet ones
 OUTLIER = 2.5  # times the size of the ninth of ten examples
-GAUSSIAN_ROUNDS = 6
+# What a solve leaves unsolved is taken for detail, and the next round would keep it.
+GAUSSIAN_ROUNDS, GAUSSIAN_ITERATIONS = 10, 64
 FEW_CASES = 64  # independent ones in a series
 PRIOR_EXAMPLES = 2.0  # the ridge of a regression on numbers and labels
 BAND_LADDER = ((1024, 0.999), (4096, 0.99), (16384, 0.0))  # above this size, keep this share
@@ -87,14 +88,21 @@ def _gathered(stack: Stack, indices: np.ndarray, size: int) -> Tensor:
 
 def _with_gaps_drawn(basis: Basis, x: Tensor, known: Tensor) -> Tensor:
     """Expectation-maximisation for a Gaussian with independent modes. x starts smoothly filled."""
+    few = spread_out(len(x), max(MIN_EXAMPLES, MAX_VALUES // 16 // x[0].numel()))
+
+    def drawn(x: Tensor, known: Tensor, like: Tensor) -> Tensor:
+        coefficients = basis.analyze(like)
+        mean, variance = coefficients.mean(0), coefficients.var(0)
+        for part, seen in zip(x.split(64), known.split(64), strict=True):
+            free = basis.synthesize(mean + variance.sqrt() * torch.randn_like(part))
+            part.copy_(conditioned(basis, free, part, seen, variance, GAUSSIAN_ITERATIONS))
+        return x
+
     with seeded(0):
+        some = x[few]
         for _ in range(GAUSSIAN_ROUNDS):
-            coefficients = basis.analyze(x)
-            mean, variance = coefficients.mean(0), coefficients.var(0)
-            for part, seen in zip(x.split(64), known.split(64), strict=True):
-                drawn = basis.synthesize(mean + variance.sqrt() * torch.randn_like(part))
-                part.copy_(conditioned(basis, drawn, part, seen, variance))
-    return x
+            some = drawn(some, known[few], some)
+        return drawn(x, known, some)
 
 
 def _fit_condition(
@@ -159,7 +167,8 @@ def fit_statistics(
             len(sizes) == len(grid) and np.all(np.clip(sizes, low, high) == sizes),
             f"`{name}` is {list(sizes)}; it must lie between {list(low)} and {list(high)}",
         )
-    indices = spread_out(len(fields), examples_needed(layout.size))
+    dear = 4 if gaps and gaps.share else 1  # each example then takes a solve
+    indices = spread_out(len(fields), examples_needed(dear * layout.size))
     if conditions is not None and condition_layout and max(condition_layout.grid) == 1:
         indices = _without_rare_labels(indices, conditions[indices].reshape(len(indices), -1))
     need = 24 * len(indices) * layout.size + 64 * layout.channels * math.prod(modes)

@@ -42,7 +42,14 @@ def smooth_fill(x: Tensor, known: Tensor) -> Tensor:
     return torch.where(known, x, guess)
 
 
-def conditioned(basis: Basis, drawn: Tensor, x: Tensor, known: Tensor, variance: Tensor) -> Tensor:
+def conditioned(
+    basis: Basis,
+    drawn: Tensor,
+    x: Tensor,
+    known: Tensor,
+    variance: Tensor,
+    iterations: int = ITERATIONS,
+) -> Tensor:
     """A draw from a Gaussian with this `variance` in each mode, to one that has x's known cells.
 
     The correction d is x - drawn where that is known. Elsewhere it minimises d . d / variance.
@@ -58,7 +65,7 @@ def conditioned(basis: Basis, drawn: Tensor, x: Tensor, known: Tensor, variance:
 
     change = smooth_fill(x - drawn, known)
     system, precondition = (partial(filtered, factor=one) for one in (1 / variance, variance))
-    return drawn + change + conjugate_gradients(system, precondition, -system(change), ITERATIONS)
+    return drawn + change + conjugate_gradients(system, precondition, -system(change), iterations)
 
 
 def conjugate_gradients(system: Callable, precondition: Callable, r: Tensor, count: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 The E step draws the missing cells from the model as it stands: first from its Gaussian, and then
 by noising, denoising and conditioning at a few falling clocks. The finest detail of that draw is
-still Gaussian, so the M step's loss counts only where the example is known. Rozet et al., "Learning
+still Gaussian, of the size that the known cells show, so the M step's loss counts only where the example is known. Rozet et al., "Learning
 diffusion priors from observations by expectation maximization", alternate whole trainings instead.
 """
 
@@ -17,7 +17,7 @@ from fdm.posterior.paths import denoised
 from fdm.space.gaps import conditioned
 from fdm.space.space import Given
 
-LEVELS = (0.55, 0.4, 0.25)  # of the clock's range
+LEVELS = (0.55, 0.38, 0.22)  # of the clock's range
 
 
 @torch.no_grad()
@@ -32,10 +32,17 @@ def completed(
     """The coefficients of whole fields. Without `learned`, the network has no part in them."""
     space, process, grid = model.space, model.process, fields.shape[2:]
     x, known, band = space.standard(fields), space.known(fields), corner(space.band)
-    shape = len(x), *space.c.shape
+    shape, axes = (len(x), *space.c.shape), tuple(range(2, x.ndim))
 
     def draw(centre: Tensor, variance: Tensor) -> Tensor:
-        drawn = space.basis.synthesize(centre + variance.sqrt() * normal(shape), grid)
+        middle = space.basis.synthesize(centre, grid)
+        scatter = space.basis.synthesize(variance.sqrt() * normal(shape), grid)
+        if learned:  # as large as the centre's errors are where this example is known
+            errors, usual = (
+                (one * known).square().sum(axes, True) for one in (x - middle, scatter)
+            )
+            scatter *= (errors / usual).nan_to_num(1).sqrt()
+        drawn = middle + scatter
         whole = conditioned(space.basis, drawn, x, known, resize(variance, grid))
         return space.basis.analyze(whole, space.modes)
 

@@ -7,11 +7,13 @@ import xarray as xr
 from helpers import QUICK, smooth_fields, write_segy
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.fft import idctn
 from scipy.signal import lfilter
 
 import fdm
 from fdm.data import Arrays, Fields
 from fdm.data.splits import partition
+from fdm.model import fitting
 
 FIELDS = smooth_fields(400, (16,))
 SERIES = lfilter([1], [1, -0.85], FIELDS, 0)
@@ -120,3 +122,19 @@ def test_after_a_short_series_large_values_widen_the_posterior_as_students_t_doe
         if split == "auto":
             exact = np.sqrt((model.space.cases + 24 * 2.5**2) / (model.space.cases + 24))
     assert spreads == pytest.approx([exact, 1], rel=0.2)
+
+
+def test_dead_traces_add_no_detail_to_the_spectrum(monkeypatch):
+    """Layers: smooth across the traces, and with a thousandfold range of power down them."""
+    rng, k = np.random.default_rng(0), np.arange(16)
+    power = np.exp(-((k[:, None] - 4) ** 2) / 12) / (1 + k**2) ** 1.5
+    fields = idctn(np.sqrt(power) * rng.standard_normal((400, 16, 16)), axes=(1, 2), norm="ortho")
+    damaged = np.where(rng.random((400, 1, 16)) < 0.3, np.nan, fields)
+
+    def excess():
+        space = fdm.fit(damaged, **QUICK | {"max_steps": 1, "limit_val_batches": 1}).space
+        return np.mean((256 * space.scale**2 * space.c)[0, :, 10:].numpy() / power[:, 10:])
+
+    assert excess() == pytest.approx(1, abs=0.15)
+    monkeypatch.setattr(fitting, "GAUSSIAN_ITERATIONS", 8)
+    assert excess() > 1.5
