@@ -143,7 +143,8 @@ def sample(
     kinds = [first, *(also or [])]
     files = [one for kind in kinds for one in vars(kind).values() if isinstance(one, Path)]
     measured = read_all(kinds, how, "mask")
-    code = [sys.modules[one.operator.rpartition(".")[0]].__file__ for one in kinds if one.operator]
+    modules = [sys.modules[one.operator.rpartition(".")[0]] for one in kinds if one.operator]
+    code = [getattr(module, "__file__", None) for module in modules]
     spool = Spool(out.expanduser(), request_key(request, model, [condition, *files, *code]))
     if spool.ranks > 1 and model.device.type == "cuda":
         model.to(f"cuda:{local_rank() % torch.cuda.device_count()}")

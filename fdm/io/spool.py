@@ -46,7 +46,7 @@ class Spool:
 
     def __post_init__(self) -> None:
         self.began = psutil.Process().create_time()
-        self.folder = self.out.with_name(f".{self.out.name}.{self.key}.partial")
+        self.folder = self.out.parent / f".{self.out.name}.{self.key}.partial"
 
     def _is_written(self) -> bool:
         """Whether the leader has finished without this rank."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import mul
 
 import numpy as np
 import torch
@@ -13,9 +14,12 @@ from torch import Tensor
 from fdm.errors import require
 from fdm.io.spool import Drawn, Spool
 from fdm.model.prior import Prior
+from fdm.resources import require_memory
+from fdm.space.layout import Layout
 
 # The most modes on the band, and values on the output grid, that a default batch holds.
 CPU_BATCH, GPU_BATCH = (2**16, 2**22), (2**20, 2**25)
+WINDOW_BYTES = 100  # of the windows' states, for each value of a wide field
 
 Job = Callable[[Prior, int, int], tuple[Tensor, Tensor]]
 """From a model and a range of samples to their fields, and their misfits if they have any."""
@@ -25,6 +29,22 @@ def default_batch(model: Prior, grid: Sequence[int]) -> int:
     values = model.layout.channels * math.prod(grid)
     modes, room = CPU_BATCH if model.device.type == "cpu" else GPU_BATCH
     return max(1, min(modes // math.prod(model.space.band), room // values, 1024))
+
+
+def checked_batch(
+    model: Prior, asked: int | None, num: int, grid: tuple[int, ...], wide: Layout | None
+) -> int:
+    """The samples in a batch, if memory holds them. A `wide` field batches its windows itself."""
+    usual, values = default_batch(model, grid), 24 * model.layout.channels * math.prod(grid)
+    matrices, remedy = math.fsum(map(mul, grid, model.space.modes)), "lower `grid` or `batch_size`"
+    if wide:
+        usual = max(1, usual * model.layout.size // wide.size)
+        values, remedy = values + WINDOW_BYTES * wide.size, "lower `extent` or `grid`"
+        matrices = 2 * math.fsum(map(mul, grid, wide.grid)) if grid != wide.grid else 0
+    batch = min(asked or usual, 2**20)
+    need = values * min(batch, num) + 32 * matrices
+    require_memory(need, f"a batch on the grid {list(grid)}", remedy)
+    return batch
 
 
 def batches(

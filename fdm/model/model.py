@@ -20,7 +20,7 @@ from fdm.io.output import Output
 from fdm.io.spool import Drawn, Spool
 from fdm.io.stations import Stations
 from fdm.model import checkpoint as checkpoints
-from fdm.model.batching import batches, default_batch
+from fdm.model.batching import batches, checked_batch, default_batch
 from fdm.model.checkpoint import AVERAGE, FORMAT
 from fdm.model.conditions import read_conditions
 from fdm.model.ensemble import Ensemble
@@ -31,7 +31,6 @@ from fdm.model.measured import observations
 from fdm.model.prior import Prior
 from fdm.model.settings import Settings, built
 from fdm.model.whole import WholeInversion, decoded, draw_whole
-from fdm.model.wide import BYTES_PER_CELL
 from fdm.posterior.operators import Operator
 from fdm.posterior.solve import STEPS as POSTERIOR_STEPS
 from fdm.posterior.solve import Method
@@ -142,7 +141,7 @@ class Model(Prior):
         settings = built(type(sampler or self.sampler), vars(sampler or self.sampler) | changes)
         layout = wide.layout if wide else self.layout
         sizes = layout.check_grid(grid)
-        batch = self._checked_batch(batch_size, num, layout, sizes, bool(wide))
+        batch = checked_batch(self, batch_size, num, sizes, wide.layout if wide else None)
         conditions = read_conditions(self, condition, wide)
         case_axis, observation = conditions.axis, None
         if observed is not None:
@@ -194,22 +193,6 @@ class Model(Prior):
             observation,
         )
         return ensemble if summary is None else ensemble.summarized(np.ravel(summary).tolist())
-
-    def _checked_batch(
-        self, asked: int | None, num: int, layout: Layout, grid: tuple[int, ...], wide: bool
-    ) -> int:
-        """A wide field's windows are batched on their own, so its members go few at a time."""
-        usual = self.batch_size(grid)
-        usual = max(1, usual * self.layout.size // layout.size) if wide else usual
-        batch, modes = min(asked or usual, 2**20), layout.grid if wide else self.space.modes
-        values = 24 * layout.channels * math.prod(grid) + wide * BYTES_PER_CELL * layout.size
-        matrices = sum(a * b + wide * b * b for a, b in zip(grid, modes, strict=True))
-        require_memory(
-            values * min(batch, num) + 32 * matrices * (not wide or grid != modes),
-            f"a batch on the grid {list(grid)}",
-            "lower `extent` or `grid`" if wide else "lower `grid` or `batch_size`",
-        )
-        return batch
 
     def save(self, path: str | Path) -> None:
         """Write one file, which `fdm.load` and the commands open."""

@@ -27,7 +27,6 @@ from fdm.sampling.sampler import Sampler, require_finite
 from fdm.sampling.windows import Shared, Windows, markov_levels
 from fdm.space.space import Given
 
-BYTES_PER_CELL = 100
 SLOW = 0.5  # windows; a field with a longer correlation outlasts one
 EMERGED = 1.0  # lam tau of the slowest slope, below which windows feel their neighbours
 LAST_EFFORT = 2  # the last estimate is the result, and no later step mends its fit

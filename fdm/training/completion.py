@@ -2,8 +2,9 @@
 
 The E step draws the missing cells from the model as it stands: first from its Gaussian, and then
 by noising, denoising and conditioning at a few falling clocks. The finest detail of that draw is
-still Gaussian, of the size that the known cells show, so the M step's loss counts only where the example is known. Rozet et al., "Learning
-diffusion priors from observations by expectation maximization", alternate whole trainings instead.
+still Gaussian, of the size that the known cells show, so the M step's loss counts only where the
+example is known. Rozet et al., "Learning diffusion priors from observations by expectation
+maximization", alternate whole trainings instead.
 """
 
 from collections.abc import Callable
