@@ -117,7 +117,7 @@ def read_conditions(model: Prior, condition: Any, extent: Extent | None = None) 
             if model.space.columns:
                 numbers.check(model.space.columns, values)
             elif extent:
-                x, patch = normalized_conditions(model, extent, values), model.layout.grid
+                x, patch = normalized_conditions(model, values), model.layout.grid
                 sizes = tuple(map(max, x.shape[2:], patch))
                 yield from (one.crop(x) for one in Windows.batches(len(x), sizes, patch, 256))
             else:

@@ -36,29 +36,38 @@ def _padded(x: Tensor, patch: Sequence[int], **how: object) -> Tensor:
     return torch.from_numpy(np.pad(x.numpy(), [(0, 0), (0, 0), *more], **how))  # type: ignore[call-overload]
 
 
-def normalized_conditions(model: Prior, extent: Extent, conditions: Tensor) -> Tensor:
-    """Where training's fade along an axis that is now far longer, they show their own fading."""
-    space = model.space
-    offset, scale = space.condition_offset.cpu(), space.condition_scale.cpu()
+def _evened(x: Tensor, scale: Tensor, axis: int) -> None:
+    """Take out the fading that x shows along an axis. Its first patch stays as loud as it was."""
+    size, falls, turned = scale.shape[axis + 1], int(fading(scale, axis)), x.movedim(axis + 2, 1)
+    power = turned.square().flatten(2).mean(2).numpy()[:, ::falls]
+    logs = np.log(np.maximum(power, 1e-8 * power.max(1, keepdims=True) + 1e-30)) / 2
+    # It never rises, so that water or a mute on top stays quiet.
+    logs = np.maximum.accumulate(gaussian_filter1d(logs, size / 8)[:, ::-1], 1)[:, ::-1]
+    known = scale.movedim(axis + 1, 0).flatten(1).mean(1)
+    lift = np.exp(logs[:, :size].mean(1, keepdims=True) - logs)[:, ::falls].copy()
+    lift *= float(known.mean() / known.log().mean().exp())
+    turned *= torch.from_numpy(lift).view(*lift.shape, *[1] * (x.ndim - 2))
+
+
+def normalized_conditions(model: Prior, conditions: Tensor) -> Tensor:
+    """With training's gain at the edges, and that of its middle between them.
+
+    Where that gain fades along an axis that is now far longer, they show their own fading.
+    """
+    offset, scale = model.space.condition_offset.cpu(), model.space.condition_scale.cpu()
     gain, longer = scale, list[int]()
     for axis, (size, length) in enumerate(zip(scale.shape[1:], conditions.shape[2:], strict=True)):
-        if fading(scale, axis) and length <= LONGER * size:
-            gain = gain.index_select(axis + 1, torch.arange(length).clamp(max=size - 1))
-        elif length != size:
+        cells = torch.arange(length)
+        if not fading(scale, axis):
+            late = (cells + size - length).clamp(min=size // 2)
+            gain = gain.index_select(axis + 1, torch.where(cells < size // 2, cells, late))
+        elif length <= LONGER * size:
+            gain = gain.index_select(axis + 1, cells.clamp(max=size - 1))
+        else:
             gain, longer = gain.mean(axis + 1, keepdim=True), [*longer, axis]
     x = normalize(conditions, offset, gain)
     for axis in longer:
-        if falls := fading(scale, axis):
-            size = scale.shape[axis + 1]
-            turned = x.movedim(axis + 2, 1)
-            power = turned.square().flatten(2).mean(2).numpy()[:, :: int(falls)]
-            logs = np.log(np.maximum(power, 1e-8 * power.max(1, keepdims=True) + 1e-30)) / 2
-            # It never rises, so that water or a mute on top stays quiet.
-            logs = np.maximum.accumulate(gaussian_filter1d(logs, size / 8)[:, ::-1], 1)[:, ::-1]
-            known = scale.movedim(axis + 1, 0).flatten(1).mean(1)
-            lift = np.exp(logs[:, :size].mean(1, keepdims=True) - logs)[:, :: int(falls)].copy()
-            lift *= float(known.mean() / known.log().mean().exp())
-            turned *= torch.from_numpy(lift).view(*lift.shape, *[1] * (x.ndim - 2))
+        _evened(x, scale, axis)
     return _padded(x, scale.shape[1:], mode="symmetric")
 
 
@@ -73,7 +82,7 @@ def draw_whole(
     """Scores on the extent's cells, one for each key of the noise."""
     space, sizes, patch = model.space, extent.layout.grid, model.layout.grid
     if conditions is not None and not space.columns:
-        conditions = normalized_conditions(model, extent, conditions)
+        conditions = normalized_conditions(model, conditions)
     wide = Wide(
         model=model,
         sampler=sampler,

@@ -106,13 +106,15 @@ def picture(truth: np.ndarray, dead: np.ndarray, members: np.ndarray) -> Figure:
     return figure
 
 
-def traces(line: Path, out: Path = Path("runs/traces"), members: int = 16) -> None:
+def traces(line: Path, out: Path = Path("runs/traces"), members: int = 16, steps: int = 32) -> None:
     """Damage a SEG-Y line, train on it, and fill it. Only the dead traces are scored."""
     out.mkdir(parents=True, exist_ok=True)
     truth, dead = read(line), damage(line, damaged := out / "line.sgy")
     fdm.fit(damaged, patch=[48, 32], run=out / "run", **QUIET)
     options = f"--observed={damaged}", f"--noise={0.05 * truth.std()}", f"--num={members}"
-    taken, peak = command("sample", out / "run", *options, f"--out={out}/members.npy")
+    taken, peak = command(
+        "sample", out / "run", *options, f"--steps={steps}", f"--out={out}/members.npy"
+    )
     drawn, found = np.load(out / "members.npy"), Calibration()
     for part in np.array_split(np.flatnonzero(dead), 16):
         found.add(truth[None, :, part], [drawn[:, None, :, part]])
