@@ -148,7 +148,7 @@ def clouds(model: fdm.Model, out: Path) -> None:
     fills = {"linear": interpolated, "EOF": min(tried, key=lambda one: errors(one, tuning).mean())}
     found, ours = Calibration(), []
     for seed, (seen, truth) in enumerate(test):
-        members = model.sample(16, observed=seen, noise=0.01, seed=seed, steps=32)
+        members = model.sample(64, observed=seen, noise=0.01, seed=seed, steps=32)
         found.add(truth[None], [members[:, None]], seen[None])
         ours.append(np.nanmean((members.mean(0) - truth) ** 2) ** 0.5)
     row("clouds", len(test), "fdm", float(np.mean(ours)), with_error(found.scores(), "coverage_90"))
