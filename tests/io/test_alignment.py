@@ -125,7 +125,7 @@ def test_variables_line_up_and_a_condition_may_lack_any_axis():
     other = GLOBE.rename(latitude="lat").transpose("longitude", "time", "lat")[:, :, ::-1]
     data = xr.Dataset({"t": GLOBE, "u": other, "zonal": GLOBE.mean("longitude")})
     examples = Arrays(data, key=["t", "u"], condition_key="zonal").examples
-    fields, conditions, _ = examples.train[np.arange(5), True]
+    fields, conditions, *_ = examples.train[np.arange(5), True]
     np.testing.assert_array_equal(fields[:, 0], fields[:, 1])
     np.testing.assert_allclose(conditions, fields[:, :1].mean(3, keepdims=True))
     ((one,),) = observations(examples.layout, (7, 8), data[["u"]].isel(time=0), 1, None)[1]
