@@ -2,6 +2,8 @@
 
 import importlib
 import inspect
+import os
+import sys
 import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import fields, is_dataclass
@@ -82,20 +84,30 @@ def differences(old: Any, new: Any, name: str = "") -> Iterator[tuple[str, str]]
         yield name, f"{name} was {old} and is now {new}"
 
 
-def import_class(path: str, base: type, trust: Collection[str] | None) -> type:
-    """Import a subclass of `base`. Outside fdm its module must be in `trust`, if that is given."""
+def import_named(path: str, trust: Collection[str] | None) -> Any:
+    """module.name. Outside fdm the module must be in `trust`, if that is given."""
     module, _, name = path.rpartition(".")
-    require(module, f"the class {path!r} needs its module, as in fdm.networks.UNet")
-    own = module.split(".")[0] == "fdm"
+    require(module, f"{path!r} needs its module, as in module.{path}")
     require(
-        own or trust is None or module in ([trust] if isinstance(trust, str) else trust),
-        f"this run names the class {path}, and importing it would run that module's code; if you "
-        f"trust it, open it with `trust={module!r}`",
+        module.split(".")[0] == "fdm"
+        or trust is None
+        or module in ([trust] if isinstance(trust, str) else trust),
+        f"this run names {path}, and importing it would run that module's code; if you trust it, "
+        f"open it with `trust={module!r}`",
     )
+    if not path.startswith("fdm.") and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # a command, unlike a script, would not look there
     try:
-        found = getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
-        raise FdmError(f"cannot import {path}: {first_line(error)}") from error
+        raise FdmError(
+            f"cannot import {path} ({first_line(error)}); its module must be in this folder or on "
+            "PYTHONPATH"
+        ) from error
+
+
+def import_class(path: str, base: type, trust: Collection[str] | None) -> type:
+    found, own = import_named(path, trust), path.startswith("fdm.")
     require(
         isinstance(found, type)
         and issubclass(found, base)

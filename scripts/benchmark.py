@@ -12,6 +12,8 @@ import h5py
 import numpy as np
 import torch
 from benchmarks.cells import cells
+from benchmarks.detail import detail, mixed, published
+from benchmarks.drift import drift
 from benchmarks.files import files, lazy
 from benchmarks.inverse import inverse
 from benchmarks.timing import GPU, clock, command, seconds
@@ -160,4 +162,5 @@ def memory() -> None:
 
 if __name__ == "__main__":
     speeds = [speed, paper, memory, files, lazy, area]
-    auto_cli([quality, evaluations, race, sweep, inverse, cells, texture, traces, *speeds])
+    fields = [cells, texture, traces, detail, mixed, drift]
+    auto_cli([quality, evaluations, race, sweep, inverse, published, *fields, *speeds])

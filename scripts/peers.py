@@ -11,7 +11,7 @@ from azula.sample import DDPMSampler
 from torch import Tensor
 
 from fdm.diffusion.process import Process, Steering
-from fdm.sampling.integrators import POWER, Drift, roots
+from fdm.sampling.integrators import POWER, Extrapolating, roots
 from fdm.sampling.noise import Noise
 
 
@@ -68,7 +68,7 @@ def dps(
     azula's version takes one norm over the whole batch, which couples the members. `scaled`
     multiplies each mode's step by the variance of its noise, which can suit gamma > 0.
     """
-    z, drift = noise.normal(process.c.shape), Drift(process)
+    z, drift = noise.normal(process.c.shape), Extrapolating(process)
     for tau0, tau1 in itertools.pairwise(clocks):
         (u, sig), spread = process.scales(tau0), process.scales(tau0 - tau1)[1]
         with torch.enable_grad():

@@ -68,6 +68,7 @@ def fit(
     data: Any,
     *,
     condition: Any = None,
+    coarse: Any = None,
     operator: Any = None,
     noise: Any = None,
     simulations: int = SIMULATIONS,
@@ -85,6 +86,7 @@ def fit(
         data: An array, a tensor, a DataArray or a path, whose first axis counts examples; or one
             of the DataModules in `fdm.data`.
         condition: What each example is conditioned on, in any of the first four forms.
+        coarse: More examples in any of those forms, on coarser grids of the same domain.
         operator: A simulator, any function of one field. The model then learns the posterior of
             its values, and `model.sample(observed=values)` calls nothing but the network.
         noise: Their standard deviation, one for each value, or `fdm.Correlated`.
@@ -101,7 +103,7 @@ def fit(
     for name, group in ("sampler", sampler), ("preview", preview), ("wandb", wandb):
         require(not isinstance(group, bool | str), f"`{name}` must be a dictionary of settings")
     given = _routed(settings)
-    data = _data(data, condition, given["data"])
+    data = _data(data, condition, coarse, given["data"])
     sampler = replace(built(Sampler, sampler or {}), **given["sampler"])
     module = ForcedDiffusion(**given["model"], sampler=sampler)
     options, saver = _trainer_options(given["trainer"]), Saver(**given["saving"])
@@ -181,12 +183,19 @@ def _routed(settings: dict[str, Any]) -> dict[str, dict]:
     return given
 
 
-def _data(data: Any, condition: Any, options: dict[str, Any]) -> FieldData:
+def _data(data: Any, condition: Any, coarse: Any, options: dict[str, Any]) -> FieldData:
+    if isinstance(coarse, str | os.PathLike):
+        options, coarse = options | {"coarse_path": Path(coarse)}, None
     if isinstance(data, FieldData):
-        extra = [*options, *["condition"] * (condition is not None)]
+        extra = [
+            *options,
+            *["condition"] * (condition is not None),
+            *["coarse"] * (coarse is not None),
+        ]
         require(not extra, f"give {', '.join(extra)} to the DataModule itself")
         return data
-    if isinstance(data, str | os.PathLike) and isinstance(condition, str | os.PathLike | None):
+    files = isinstance(data, str | os.PathLike) and isinstance(condition, str | os.PathLike | None)
+    if files and coarse is None:
         return Fields(
             path=Path(data), condition_path=Path(condition) if condition else None, **options
         )
@@ -194,7 +203,7 @@ def _data(data: Any, condition: Any, options: dict[str, Any]) -> FieldData:
         not isinstance(data, torch.utils.data.DataLoader),
         "for your own DataLoader, call Trainer.fit(fdm.ForcedDiffusion(), loader)",
     )
-    return Arrays(data, condition, **options)
+    return Arrays(data, condition, coarse, **options)
 
 
 def _trainer_options(given: dict[str, Any]) -> dict[str, Any]:
@@ -257,7 +266,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _result(module: ForcedDiffusion, data: FieldData, checkpoint: dict, options: dict) -> Model:
-    model = restore(checkpoint, None, network=module.settings.network, sampler=module.sampler)
+    model = restore(checkpoint, None, **module.objects())
     model.data = data
     if module._trainer:
         return model.to(module.trainer.strategy.root_device)

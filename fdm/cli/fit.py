@@ -10,10 +10,10 @@ from lightning import Trainer
 
 import fdm
 from fdm.api.fitting import GROUPS, TRAINER
-from fdm.classes import defaults, plain
-from fdm.cli.measuring import import_function, read_noise
+from fdm.classes import defaults, import_named, plain
+from fdm.cli.measuring import read_noise
 from fdm.cli.parsing import shipped_configs
-from fdm.data import Mixture, MnistSdf
+from fdm.data import Mixture, MnistSdf, Seismic
 from fdm.data.base import FieldData
 from fdm.data.simulated import SIMULATIONS
 from fdm.errors import require
@@ -24,7 +24,7 @@ from fdm.training.callbacks.saving import Saver
 SIMULATOR = ("operator", "noise", "noise_covariance", "simulations")
 FLAGS = {
     **{name: f"{group}.{name}" for group in reversed(GROUPS) for name in GROUPS[group]},
-    **{name: f"data.{name}" for name in defaults(Mixture) | defaults(MnistSdf)},
+    **{name: f"data.{name}" for name in defaults(Mixture) | defaults(MnistSdf) | defaults(Seismic)},
     **{
         name: name
         for name in (*SIMULATOR, "workers", "wandb.offline", "preview.num", "preview.every")
@@ -34,7 +34,7 @@ FLAGS = {
     "seed": "seed_everything",
 }
 # What only Python can be given: objects, and what belongs to a user's own loader.
-PYTHON_ONLY = {"sampler", "seed", "channel_axis", "covariance", "network", "folder"}
+PYTHON_ONLY = {"sampler", "seed", "channel_axis", "covariance", "network", "drift", "folder"}
 
 
 def make_parser() -> ArgumentParser:
@@ -64,6 +64,9 @@ def make_parser() -> ArgumentParser:
     groups: dict[str, Any] = {"instantiate": False, "skip": PYTHON_ONLY}
     parser.add_class_arguments(fdm.ForcedDiffusion, "model", **groups)
     parser.add_argument("--model.network", default="fdm.networks.UNet", help="module.Class")
+    parser.add_argument(
+        "--model.drift", type=str | None, help="A bounded drift of the reference: module.function"
+    )
     parser.add_class_arguments(fdm.Covariance, "model.covariance")
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, fail_untyped=False)
     parser.add_class_arguments(fdm.Sampler, "sampler")
@@ -106,7 +109,7 @@ def parse(arguments: list[str]) -> dict[str, Any]:
         "sampler": parts.sampler,
         "preview": vars(parts.preview),
         "wandb": vars(parts.wandb),
-        "operator": parts.operator and import_function(parts.operator),
+        "operator": parts.operator and import_named(parts.operator, None),
         "noise": noise.values() if isinstance(noise, Input) else noise,
         "simulations": parts.simulations,
         "workers": parts.workers,

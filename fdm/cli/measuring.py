@@ -1,13 +1,11 @@
 """Measurements as the command line gives them: files of values, and an operator by option."""
 
-import importlib
-import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fdm.errors import FdmError, first_line, require
+from fdm.classes import import_named
+from fdm.errors import require
 from fdm.io.readers import Input, Reading
 from fdm.io.stations import Stations
 from fdm.model.observation import Correlated
@@ -92,16 +90,4 @@ def choose_operator(
         return Points(Input(points, how=how))
     if matrix:
         return Matrix(Input(matrix, how=how).values())
-    return import_function(function) if function else None
-
-
-def import_function(function: str) -> Callable:
-    module, _, name = function.rpartition(".")
-    sys.path.append(str(Path.cwd()))
-    try:
-        return getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise FdmError(
-            f"cannot import --operator {function} ({first_line(error)}); name it as "
-            "module.function, in this folder or on PYTHONPATH"
-        ) from error
+    return import_named(function, None) if function else None

@@ -109,7 +109,7 @@ def sample(
         method: The posterior's sampler.
         also: Further measurements, each with options like these: --also+='{noise: 1, blur: 2}'.
         refine: For a model trained on simulations: make the members fit, through --operator.
-        trust: Modules outside fdm that the run may import its network from.
+        trust: Modules outside fdm that the run may import its network or drift from.
     """
     request = dict(locals())
     model = load(run, trust=trust or ())

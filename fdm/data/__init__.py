@@ -1,9 +1,14 @@
 """DataModules, their splits and their patches."""
 
-from fdm.data.arrays import Arrays
-from fdm.data.fields import Fields
-from fdm.data.mixture import Mixture
-from fdm.data.mnist import MnistSdf
-from fdm.data.seismic import Seismic
+import importlib
+from typing import Any
 
 __all__ = ["Arrays", "Fields", "Mixture", "MnistSdf", "Seismic"]
+
+
+def __getattr__(name: str) -> Any:
+    """They import Lightning, which the patches of `fdm simulate` do not need."""
+    if name not in __all__:
+        raise AttributeError(f"module 'fdm.data' has no attribute {name!r}")
+    home = importlib.import_module(f"fdm.data.{name.removesuffix('Sdf').lower()}")
+    return getattr(home, name)

@@ -22,18 +22,22 @@ class Arrays(Fields):
     Args:
         fields: A NumPy array, a tensor, a DataArray, or a Dataset with `key`.
         condition: What each example is conditioned on, in any of these forms.
+        coarse: More examples, on a coarser grid of the same domain.
     """
 
-    def __init__(self, fields: Any = None, condition: Any = None, **options: Any) -> None:
+    def __init__(
+        self, fields: Any = None, condition: Any = None, coarse: Any = None, **options: Any
+    ) -> None:
         require(fields is not None, "this run's data were arrays in memory; use it from Python")
         super().__init__(**options)
         self.given = fields, condition
+        self.coarse = self.coarse if coarse is None else coarse
 
     def files(self) -> list[str]:
         """A path, a memory map or a DataArray may stand for a file."""
         names = [
             getattr(one, "filename", None) or getattr(one, "encoding", {}).get("source") or one
-            for part in self.given
+            for part in (*self.given, self.coarse)
             for one in (part if isinstance(part, list | tuple) else [part])
         ]
         return [

@@ -93,7 +93,7 @@ class FieldData(LightningDataModule, metaclass=Remembering):
         arguments = {
             key: Path(value) if value and key.endswith(("path", "root")) else value
             for key, value in self.arguments.items()
-            if key not in ("fields", "condition")  # the arrays themselves
+            if key not in ("fields", "condition", "coarse")  # the arrays themselves
         }
         return {"class_path": name, "init_args": plain(arguments)}
 

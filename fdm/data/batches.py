@@ -2,7 +2,7 @@
 
 import itertools
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ class Batch(NamedTuple):
     conditions: Any = None
     counted: bool = True
     corners: Any = None
+    coarse: Any = ()  # as many examples again, on each coarser grid
 
 
 @dataclass
@@ -29,15 +30,18 @@ class Split(Dataset):
     fields: Stack
     conditions: Stack | None = None
     corners: np.ndarray | None = None  # of patches: each one's section, and its first cell there
+    coarse: Sequence[Stack] = ()
 
     def __len__(self) -> int:
         return len(self.fields)
 
-    def __getitem__(self, key: tuple[np.ndarray, bool]) -> Batch:
-        indices, counted = key
+    def __getitem__(self, key: tuple[np.ndarray, bool, int]) -> Batch:
+        indices, counted, number = key
+        rng = np.random.default_rng([number, indices[0]])
+        coarse = [one[rng.integers(len(one), size=len(indices))] for one in self.coarse]
         conditions = None if self.conditions is None else self.conditions[indices]
         corners = None if self.corners is None else self.corners[indices, 1:]
-        return Batch(self.fields[indices], conditions, counted, corners)
+        return Batch(self.fields[indices], conditions, counted, corners, coarse)
 
 
 def _ignore_signals(worker: int) -> None:
@@ -80,7 +84,7 @@ class Batches:
         )
         yield from loader
 
-    def _keys(self, done: int) -> Iterator[tuple[np.ndarray, bool]]:
+    def _keys(self, done: int) -> Iterator[tuple[np.ndarray, bool, int]]:
         size = len(self.split)
 
         @lru_cache(maxsize=2)
@@ -89,7 +93,8 @@ class Batches:
 
         for number in itertools.count(done * self.ranks + self.rank, self.ranks):
             places = range(number * self.batch_size, (number + 1) * self.batch_size)
-            yield np.array([shuffle(p // size)[p % size] for p in places]), number < self.counted
+            indices = np.array([shuffle(p // size)[p % size] for p in places])
+            yield indices, number < self.counted, number
 
     def state_dict(self) -> dict:
         """This pair tells Lightning that the loader resumes. The trainer's step is all it needs."""

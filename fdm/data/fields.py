@@ -10,6 +10,7 @@ import numpy as np
 
 from fdm.data.base import Examples, FieldData
 from fdm.data.batches import Split
+from fdm.data.coarse import with_coarse
 from fdm.data.held_out import open_like, require_no_marks, require_unseen
 from fdm.data.layouts import gaps_of, read_conditions, read_fields
 from fdm.data.patches import fitting, require_other_ground, split_patches, tiles
@@ -40,6 +41,7 @@ class Fields(FieldData):
         periodic: The axes of the array that are periodic. A whole circle of longitude is found.
         patch: Cut examples of this size from large sections or volumes.
         test_path: A file of test examples with the same keys, in place of a share of `path`.
+        coarse_path: More training examples, on coarser grids of the same domain.
         split: Hold out "random" examples, or "blocks" at the end with a gap before them. By
             default blocks if neighbouring examples are alike.
         header: Whether the first row of a CSV file is labels.
@@ -66,6 +68,7 @@ class Fields(FieldData):
         periodic: list[int | str] | None = None,
         patch: list[int] | None = None,
         test_path: Path | None = None,
+        coarse_path: Path | None = None,
         split: Kind = "auto",
         header: bool | None = None,
         index_column: bool | None = None,
@@ -81,6 +84,7 @@ class Fields(FieldData):
         super().__init__(**loading)
         self.given: tuple[Any, Any] = path, condition_path
         self.path, self.test_path = Path(path or IN_MEMORY), test_path and Path(test_path)
+        self.coarse: Any = coarse_path
         self.key, self.condition_key, self.patch = key, condition_key, patch
         self.channel_axis, self.condition_channel_axis = channel_axis, condition_channel_axis
         self.example_axis, self.periodic, self.split = example_axis, periodic, split
@@ -106,6 +110,7 @@ class Fields(FieldData):
     def open(self) -> Examples:
         require(self.given[0] is not None, "name your file with `path`")
         if self.patch:
+            require(self.coarse is None, "patches share one resolution; leave out `coarse_path`")
             return self._open_patches(list(self.patch))
         whole, examples = self._open(*self.inputs(*self.given))
         count = len(whole)
@@ -126,7 +131,7 @@ class Fields(FieldData):
         notes = notes if gap else []
         if unused := count - len({*np.concatenate(rows)}):
             notes.append(f"{unused:,} examples lie between those or are empty, and are left out")
-        return replace(
+        examples = replace(
             examples,
             train=parts[0],
             validation=parts[1],
@@ -136,6 +141,10 @@ class Fields(FieldData):
             gaps=gaps_of(whole.fields),
             memory=gap or 0,
         )
+        if self.coarse is None:
+            return examples
+        source = Input(self.coarse, self.key, self.how)
+        return with_coarse(examples, source, self.example_axis, self.how.missing is None)
 
     def open_test(self, path: Path, examples: Examples) -> Split:
         if self.patch:

@@ -69,6 +69,7 @@ class Simulated(FieldData):
     def open(self) -> Examples:
         examples, layout = self.data.examples, self.data.examples.layout
         require(not examples.condition_layout, "give either a condition or an `operator`")
+        require(not examples.train.coarse, "a simulator needs examples on one grid")
         require(
             not (examples.gaps and examples.gaps.share), "a simulator needs examples without gaps"
         )

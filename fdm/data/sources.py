@@ -111,7 +111,8 @@ def _joined(parts: list[Array]) -> Array:
     for one in parts:
         require(
             one.shape[1:] == first.shape[1:],
-            f"{first} has shape {first.shape} and {one} has {one.shape}",
+            f"{first} has shape {first.shape} and {one} has {one.shape}; files on coarser grids "
+            "go in `coarse_path`",
         )
     axis = replace(
         first.axes[0], size=sum(one.shape[0] for one in parts), coordinates=None, labels=None

@@ -1,37 +1,64 @@
-"""A Gaussian with the data's leading correlations, for a network that has few examples.
+"""Gaussians with the data's leading correlations, whose exact steering the network corrects.
 
-Its covariance is S = diag(rest) + L^T L. With a = (u S u + sig^2)^-1 (z - u mean), by Woodbury,
+Each has the covariance S = diag(rest) + L^T L. With a = (u S u + sig^2)^-1 (z - u mean), which
+Woodbury's identity gives, and averaged with the probability of each Gaussian given z,
 
     xhat = mean + S u a        F = sig (xhat - u a)
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fdm.diffusion.process import Process
+from fdm.diffusion.basis import corner, resize
+from fdm.diffusion.instant import Instant
 
 MAX_RANK, EXAMPLES_PER_FACTOR = 64, 8  # so that the factors span no training example
-MAX_EXAMPLES = 1024  # more teach the network better than this would
 FOLDS = 8
 WORTH = 0.3  # of the variance that a random subspace would leave, on unseen examples
 LEAST_REST = 0.02
+NEGLIGIBLE = 1e-12  # a probability; smaller numbers only slow the CPU down
 
 
-def correlated_steering(
-    process: Process, factors: Tensor, rest: Tensor, z: Tensor, tau: Tensor
-) -> tuple[Tensor, Tensor]:
-    """F and xhat. `tau` holds one clock for each example, or one for all."""
-    u, sig = (scale.flatten(1) for scale in process.scales(tau))
-    low, own, mean = factors.flatten(1), rest.flatten(), process.mean.flatten()
-    total = u**2 * own + sig**2
-    a = (z.flatten(1) - u * mean) / total
-    inner = (low * (u**2 / total)[:, None]) @ low.T + torch.eye(len(low), device=z.device)
-    seen = (u * a) @ low.T
-    right = seen.T[None] if len(inner) == 1 else seen[..., None]
-    shared = torch.linalg.solve_ex(inner, right)[0].mT.reshape(seen.shape) @ low
-    a = a - u * shared / total
-    estimate = mean + own * u * a + shared
-    return (sig * (estimate - u * a)).view_as(z), estimate.view_as(z)
+class Gaussians(nn.Module):
+    """`centres` are (Gaussian, channel, *band). Each has as many rows L of `correlations`, which
+    may cover the lowest modes only."""
+
+    shares: Tensor
+    centres: Tensor
+    factors: Tensor
+    rest: Tensor
+
+    def __init__(self, shares: Tensor, centres: Tensor, correlations: Tensor, rest: Tensor) -> None:
+        super().__init__()
+        self.low = correlations.shape[1:]
+        factors = correlations.reshape(len(shares), -1, self.low.numel())
+        buffers = {"shares": shares, "centres": centres, "factors": factors, "rest": rest}
+        for name, value in buffers.items():
+            self.register_buffer(name, value, persistent=False)
+
+    def forward(self, z: Tensor, now: Instant) -> tuple[Tensor, Tensor]:
+        """F and xhat."""
+        total = torch.addcmul(now.noise, now.signal, self.rest)
+        pull, precision, factors = now.u / total, now.signal / total, self.factors
+        evidence, low = pull * z, corner(self.low)
+        own, centres = precision[low].flatten(1), self.centres.flatten(1)
+        rank, scaled = factors.shape[1], factors * own[:, None, None]
+        inner = scaled.transpose(0, 1).flatten(1, 2) @ factors.mT
+        inner = inner.unflatten(1, (-1, rank)) + torch.eye(rank, device=z.device)
+        root = torch.linalg.cholesky_ex(inner)[0]  # (Gaussian, clock, rank, rank)
+        seen = evidence[low].flatten(1) @ factors.mT  # (Gaussian, example, rank)
+        seen = seen - own @ (factors * self.centres[low].flatten(1)[:, None]).mT
+        right = seen.mT[:, None] if len(own) == 1 else seen[..., None]
+        hidden = torch.cholesky_solve(right, root).mT.reshape(seen.shape)
+        volume = root.diagonal(dim1=2, dim2=3).log().sum(2)
+        logits = evidence.flatten(1) @ centres.T - precision.flatten(1) @ centres.T.square() / 2
+        p = (logits + ((hidden * seen).sum(2) / 2 - volume).T + self.shares.log()).softmax(1)
+        p = torch.where(p > NEGLIGIBLE, p, 0)
+        shared = (p.T[..., None] * hidden).transpose(0, 1).flatten(1) @ factors.flatten(0, 1)
+        mean = (p @ centres).view_as(z) + resize(shared.view(-1, *self.low), z.shape[2:])
+        ua = torch.addcmul(evidence, precision, mean, value=-1)
+        estimate = torch.addcmul(mean, self.rest, ua)
+        return now.sig * (estimate - ua), estimate
 
 
 def is_shared(factors: Tensor, rows: Tensor) -> Tensor:
@@ -47,7 +74,7 @@ def fit_correlations(y: Tensor) -> tuple[Tensor, Tensor] | None:
     that neighbours in a series do not vouch for each other.
     """
     rank = min(MAX_RANK, len(y) // EXAMPLES_PER_FACTOR, y.shape[1] // 4)
-    if rank < 2 or len(y) > MAX_EXAMPLES:
+    if rank < 2:
         return None
     gram, left = (y @ y.T).double(), []
 

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
@@ -54,12 +55,12 @@ class GaussianMixture:
 
 def fit_mixture(y: Tensor, features: Tensor) -> GaussianMixture:
     """Cluster the examples `y` by k-means on their `features`, in as many groups as stay large."""
-    from scipy.cluster.vq import kmeans2
-
     labels = np.zeros(len(y), int)
     for count in range(min(MAX_COMPONENTS, len(y) // MIN_MEMBERS), 1, -1):
         with warnings.catch_warnings(action="ignore"):  # an empty cluster fails the test below
-            found = kmeans2(features.double().numpy(), count, iter=20, minit="++", rng=0)[1]
+            found = scipy.cluster.vq.kmeans2(
+                features.double().numpy(), count, iter=20, minit="++", rng=0
+            )[1]
         if np.bincount(found, minlength=count).min() >= MIN_MEMBERS:
             labels = found
             break

@@ -1,16 +1,18 @@
-"""The VP-SPDE, one whitened mode at a time: its clock, its bridge and the loss.
+"""The VP-SPDE, one whitened mode at a time: its clock and its bridge.
 
 Equations are those of Pieper-Sethmacher and Paulin, "Infinite-dimensional generative diffusions via
 Doob's h-transform". States z have shape (batch, channel, *band).
 """
 
+import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from fdm.diffusion.basis import corner
 from fdm.diffusion.covariance import FLOOR
 from fdm.diffusion.schedule import Schedule
 from fdm.errors import require
@@ -19,6 +21,8 @@ Steering = Callable[[Tensor, float], Tensor]
 """(z, tau) to F = E[sig y - u eps | z]. The paper's steering is s = u F / (sig sqrt(c))."""
 
 FORGOTTEN = 40.0  # lam tau is capped here, where u = 2e-9: smaller numbers only slow the CPU down
+FAINT = 5.0  # lam tau above which a mode has under 1% of its signal, and no weight in the loss
+EMERGED = 0.02  # and below which its noise is a small part of its signal
 MIN_VARIANCE = 1e-4
 MAX_TYPICAL_RATE = 1e5
 WIDE = 4.0  # a mode is far wider than the reference if its whitened second moment exceeds this
@@ -59,7 +63,7 @@ class Process(nn.Module):
         # Where the typical mode's noise has fallen to a small part of its signal.
         rates = (self.lam / self.variance.clamp(max=1))[c > 2 * FLOOR * c.max()]
         typical = min(float(rates.median()), MAX_TYPICAL_RATE)
-        self.tau_min = tau_min or min(0.02 / typical, 0.002, self.tau_max / 100)
+        self.tau_min = tau_min or min(EMERGED / typical, 0.002, self.tau_max / 100)
         require(
             0 < self.tau_min < self.tau_max,
             f"tau_min is {self.tau_min}; it must lie between 0 and the clock's end, {self.tau_max}",
@@ -70,6 +74,26 @@ class Process(nn.Module):
         self.widest = (float(self.lam.flatten()[mode]), float(moment)) if moment > WIDE else None
         ends = torch.tensor([self.tau_min, self.tau_max], dtype=torch.float64)
         self.lowest, self.highest = self.stretch(ends).tolist()
+
+    def forgets(self, band: Sequence[int]) -> float:
+        """The clock above which only the modes of this band count."""
+        rates = self.lam.clone()
+        rates[corner(band)] = math.inf
+        return max(self.tau_min, FAINT / float(rates.min()))
+
+    def parts(self, bands: Sequence[Sequence[int]]) -> list["Process"]:
+        """Each of these growing bands, and the whole one, at the clocks at which it is enough."""
+        found: list[Process] = []
+        for band in (*bands, self.c.shape[1:]) if bands else ():
+            part = copy.deepcopy(self)
+            for name, value in self.named_buffers():
+                setattr(part, name, value[corner(band)].contiguous())
+            top = found[-1].tau_min if found else self.tau_max
+            part.tau_min, part.tau_max = min(self.forgets(band), top / 2), top
+            ends = torch.tensor([part.tau_min, top], dtype=torch.float64)
+            part.lowest, part.highest = self.stretch(ends).tolist()
+            found.append(part)
+        return found or [self]
 
     def elapsed(self, tau: Tensor | float) -> Tensor:
         """lam tau, for one clock or one for each example."""
@@ -93,39 +117,6 @@ class Process(nn.Module):
         """The deviation of y given z, for Gaussian data with independent modes."""
         u, sig = self.scales(tau)
         return sig * torch.sqrt(self.variance / (u**2 * self.variance + sig**2))
-
-    def weights(self, tau: Tensor | float) -> Tensor:
-        """w of the loss (6), as a density in log tau."""
-        u, sig = self.scales(tau)
-        return self.elapsed(tau) * (u / sig) ** 2
-
-    def gaussian(self, z: Tensor, tau: Tensor | float) -> tuple[Tensor, Tensor]:
-        """A Gaussian's steering, and the size of what the true steering can add to it.
-
-        A mode much wider than the reference counts as unit components about unknown centres.
-        Their width then survives an error in the network.
-        """
-        u, sig = self.scales(tau)
-        narrow = self.variance.clamp(max=1)
-        total = u**2 * narrow + sig**2
-        steering = sig * (self.mean + u * (narrow - 1) * z) / total
-        return steering, torch.sqrt(sig**2 * self.variance + (u * narrow) ** 2) / total
-
-    def loss(
-        self, steering: Tensor, y: Tensor, tau: Tensor, eps: Tensor, total: Callable | None = None
-    ) -> Tensor:
-        """The loss (6) of each example. A Gaussian no wider than the reference scores 1.
-
-        Each mode is weighted so that all send the network gradients of one size. `total` stands
-        for the sum of the weighted errors' squares.
-        """
-        u, sig = self.scales(tau)
-        scale = self.gaussian(y.new_zeros(()), tau)[1]
-        unavoidable = torch.sqrt(self.variance / (u**2 * self.variance + sig**2))
-        w = self.weights(tau)
-        error, weight = steering - (sig * y - u * eps), w / (scale * unavoidable)
-        squares = total(error * weight.sqrt()) if total else (error**2 * weight).flatten(1).sum(1)
-        return squares / w.flatten(1).sum(1)
 
     def stretch(self, tau: Tensor) -> Tensor:
         """log tau, drawn out where data far wider than the reference sinks into the noise.
@@ -155,6 +146,11 @@ class Process(nn.Module):
         if times == "uniform":
             return self.schedule.clock(q).clamp(min=self.tau_min)
         return self.clock_at(q / 2 + torch.acos(1 - 2 * q) / (2 * math.pi))
+
+    def quantile(self, tau: float, times: Literal["log", "uniform"]) -> float:
+        """The inverse of `training_clock`."""
+        q = torch.linspace(0, 1, KNOTS + 1, dtype=torch.float64)
+        return float((self.training_clock(q, times) < tau).double().mean())
 
     def clock_at(self, level: Tensor) -> Tensor:
         """The inverse of `level`."""

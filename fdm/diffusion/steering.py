@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fdm.diffusion.basis import Basis
-from fdm.diffusion.correlations import correlated_steering
+from fdm.diffusion.correlations import Gaussians
+from fdm.diffusion.instant import Instant
 from fdm.diffusion.process import Process, Steering
 from fdm.errors import require
 
@@ -38,12 +39,14 @@ class LearnedSteering(nn.Module):
 
     A network class with `spectral = True` gets whitened coefficients. Any other gets fields on a
     working grid, about the mean `centre`. `context` holds the coefficients of a condition. The
-    Gaussian has independent modes, unless it is given `correlations`.
+    Gaussian has independent modes, unless fitted `gaussians` take its place.
     """
 
     centre: Tensor
-    correlations: Tensor | None
-    rest: Tensor
+    root: Tensor
+    deviation: Tensor
+    colour: Tensor
+    crops = 1  # that each bridge gives in training
 
     def __init__(
         self,
@@ -53,69 +56,99 @@ class LearnedSteering(nn.Module):
         *,
         centre: Tensor,
         context_channels: int = 0,
-        correlations: Tensor | None = None,
-        rest: Tensor | None = None,
+        gaussians: Gaussians | None = None,
         **init_args: object,
     ) -> None:
         super().__init__()
-        self.process, self.basis = process, basis
-        for name, value in {"centre": centre, "correlations": correlations, "rest": rest}.items():
+        self.process, self.basis, self.gaussians = process, basis, gaussians
+        amplitude = (process.c * process.variance).sqrt()
+        buffers = {"centre": centre, "root": process.c.sqrt(), "deviation": process.variance.sqrt()}
+        for name, value in (buffers | {"colour": (amplitude / amplitude.max()).sqrt()}).items():
             self.register_buffer(name, value, persistent=False)
         self.spectral = getattr(getattr(network, "func", network), "spectral", False)
-        channels, *band = process.c.shape
-        self.grid = tuple(band if self.spectral else map(working_size, band))
-        periodic = tuple(kind == "fourier" for kind in basis.kinds)
-        shape = Shape(
-            inputs=channels * (1 if self.spectral else VIEWS) + context_channels,
-            outputs=channels,
-            grid=self.grid,
-            periodic=periodic,
-        )
+        channels, self.band = len(process.c), tuple(process.c.shape[1:])
+        self.grid = self.band if self.spectral else tuple(map(working_size, self.band))
+        self.axes = tuple(range(2, 2 + len(self.band)))
+        shape = self.shape(channels * (1 if self.spectral else VIEWS) + context_channels)
         ready = isinstance(network, nn.Module)
         self.network: Any = copy.deepcopy(network) if ready else network(shape, **init_args)
+
+    def shape(self, inputs: int) -> Shape:
+        periodic = tuple(kind == "fourier" for kind in self.basis.kinds)
+        return Shape(inputs=inputs, outputs=len(self.process.c), grid=self.grid, periodic=periodic)
+
+    @property
+    def stages(self) -> list["LearnedSteering"]:
+        return [self]
+
+    def inputs(self, z: Tensor, now: Instant, context: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The coefficients of the network's inputs, and the Gaussian's steering."""
+        process = self.process
+        x = torch.addcmul(z, now.u, process.mean, value=-1) / now.spread
+        if self.gaussians is None:
+            gaussian, estimate = now.gaussian(z), None
+        else:
+            gaussian, estimate = self.gaussians(z, now)
+        views = [x]
+        if not self.spectral:
+            # The part of each mode that is signal: halfway to the data's colour, and white.
+            signal = now.u * self.deviation / now.spread
+            views = [
+                x * (f / (f.square().sum(self.axes, keepdim=True).sqrt() + 1e-6))
+                for f in (signal * self.colour, signal)
+            ]
+            # And the field itself, as a Gaussian would denoise it: thresholds act on its values.
+            if estimate is None:
+                estimate = torch.addcmul(process.mean, signal * self.deviation, x)
+            views.insert(0, torch.addcmul(self.centre, self.root, estimate))
+        if context is not None:
+            views.append(context.expand(len(x), *context.shape[1:]))
+        return torch.cat(views, 1), gaussian
+
+    def run(self, x: Tensor, now: Instant, bf16: bool) -> Tensor:
+        level = self.process.level(torch.as_tensor(now.tau))
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=bf16):
+            out = self.network(x, level.repeat(len(x) // len(level)))
+        wanted = (len(x), len(self.process.c), *x.shape[2:])
+        require(
+            out.shape == wanted, f"the network returned {tuple(out.shape)}; it must return {wanted}"
+        )
+        return out.to(x.dtype, memory_format=torch.contiguous_format)
+
+    def gain(self, now: Instant) -> Tensor:
+        """A field of size 1 must give size 1 to each of the modes that count at this clock."""
+        w = now.weights + 1e-12
+        total, squares = (one.sum(self.axes, keepdim=True) for one in (w, w.square()))
+        return now.scale * (total / squares.sqrt())
+
+    def on_grid(self, x: Tensor, now: Instant, bf16: bool) -> Tensor:
+        """The network's field, from the coefficients of its inputs."""
+        return self.run(self.basis.synthesize(x, self.grid), now, bf16)
 
     def forward(
         self, z: Tensor, tau: Tensor, context: Tensor | None = None, *, bf16: bool = False
     ) -> Tensor:
         """`tau` holds one clock for each example, or one for all."""
-        process, axes = self.process, tuple(range(2, z.ndim))
-        u, sig = process.scales(tau)
-        spread = torch.sqrt(u**2 * process.variance + sig**2)
-        x = (z - u * process.mean) / spread
-        (gaussian, scale), estimate = process.gaussian(z, tau), None
-        if self.correlations is not None:
-            gaussian, estimate = correlated_steering(process, self.correlations, self.rest, z, tau)
-        if not self.spectral:
-            # The part of each mode that is signal: white, and halfway to the data's colour.
-            signal = u * process.variance.sqrt() / spread
-            amplitude = (process.c * process.variance).sqrt()
-            colour = (amplitude / amplitude.max()).sqrt()
-            filters = (signal * colour, signal)
-            norms = [f.square().sum(axes, keepdim=True).sqrt() + 1e-6 for f in filters]
-            # And the field itself, as a Gaussian would denoise it: thresholds act on its values.
-            if estimate is None:
-                estimate = process.mean + signal * process.variance.sqrt() * x
-            estimate = self.centre + process.c.sqrt() * estimate
-            x = torch.cat(
-                [estimate, *(x * (f / norm) for f, norm in zip(filters, norms, strict=True))], 1
-            )
-        if context is not None:
-            x = torch.cat([x, context.expand(len(x), *context.shape[1:])], 1)
-        if not self.spectral:
-            x = self.basis.synthesize(x, self.grid)
-        with torch.autocast(z.device.type, torch.bfloat16, enabled=bf16):
-            out = self.network(x, process.level(tau).expand(len(z)))
-        require(
-            out.shape[1:] == (z.shape[1], *self.grid),
-            f"the network returned {tuple(out.shape)}; it must return {(*z.shape[:2], *self.grid)}",
-        )
-        out = out.to(z.dtype, memory_format=torch.contiguous_format)
-        if not self.spectral:
-            # A field of size 1 must give size 1 to each of the modes that count at this clock.
-            w = process.weights(tau) + 1e-12
-            count = w.sum(axes, keepdim=True) / w.square().sum(axes, keepdim=True).sqrt()
-            out = count * self.basis.analyze(out, z.shape[2:])
-        return gaussian + scale * out
+        return self.force(z, Instant(self.process, tau), context, bf16)
+
+    def force(self, z: Tensor, now: Instant, context: Tensor | None, bf16: bool) -> Tensor:
+        x, gaussian = self.inputs(z, now, context)
+        if self.spectral:
+            return torch.addcmul(gaussian, now.scale, self.run(x, now, bf16))
+        out = self.basis.analyze(self.on_grid(x, now, bf16), self.band)
+        return torch.addcmul(gaussian, self.gain(now), out)
+
+    def loss(
+        self,
+        y: Tensor,
+        tau: Tensor,
+        eps: Tensor,
+        context: Tensor | None,
+        total: Callable | None,
+        bf16: bool,
+    ) -> Tensor:
+        z, target = (now := Instant(self.process, tau)).bridge(y, eps)
+        return now.loss(self.force(z, now, context, bf16) - target, total)
 
     def bind(self, context: Tensor | None = None, *, bf16: bool = False) -> Steering:
         return lambda z, tau: self(z, z.new_full((1,), tau), context, bf16=bf16)

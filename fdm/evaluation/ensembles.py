@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.fft import dctn
+import scipy
 
 from fdm.evaluation.uncertainty import UNDECIDED, standard_error, verdict
 
@@ -92,7 +92,7 @@ class Calibration:
             absolute += abs(error).sum(0)
             below, ties = below + (error < 0).sum(0), ties + (error == 0).sum(0)
             # Cosines across cells and channels: their ranks see correlations, as no cell's does.
-            projected = dctn(error / unit, axes=range(1, error.ndim), norm="ortho")
+            projected = scipy.fft.dctn(error / unit, axes=range(1, error.ndim), norm="ortho")
             under, power = under + (projected < 0).sum(0), power + (projected**2).sum(0)
             # E|x - x'| from successive members: unbiased, and it needs no earlier batch.
             chain = np.concatenate([held, error])

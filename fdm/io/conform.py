@@ -14,11 +14,15 @@ from fdm.space.layout import WORDS, Layout
 
 
 def conform(
-    arrays: list[Array], layout: Layout, grids: Sequence[Sequence[int]] = (), gaps: bool = False
+    arrays: list[Array],
+    layout: Layout,
+    grids: Sequence[Sequence[int]] | None = (),
+    gaps: bool = False,
 ) -> list[Array]:
     """One aligned array for each of the layout's variables, or one that holds all channels.
 
-    With `gaps`, a variable that is not given is all NaN.
+    `grids` are others that they may lie on, or None for any. With `gaps`, a variable that is not
+    given is all NaN.
     """
     names, units = zip(*layout.variables, strict=True)
     require(
@@ -29,7 +33,7 @@ def conform(
     if len(arrays) > 1 and not arrays[0].name:  # the lines of a SEG-Y file
         arrays = [as_volume(arrays, len(layout.axes))]
     axes = layout.variable_axes()
-    sizes = [[axis.size for axis in layout.variable_axes(tuple(grid))] for grid in grids]
+    sizes = [[axis.size for axis in layout.variable_axes(tuple(grid))] for grid in grids or ()]
     given = {array.name: array for array in arrays}
     if len(names) > 1 and set(given) <= set(names) and (gaps or len(given) == len(names)):
         blank = replace(arrays[0], values=np.broadcast_to(np.nan, arrays[0].shape), units="")
@@ -42,7 +46,7 @@ def conform(
         axes = [Axis(size=len(names), name="variable", labels=list(names)), *axes]
         sizes, units = [[len(names), *one] for one in sizes], (units[0] * (len(set(units)) == 1),)
     elif len(names) == 1 and len(arrays) > 1:
-        axes, sizes, units = layout.axes, [*map(list, grids)], units * len(arrays)
+        axes, sizes, units = layout.axes, [*map(list, grids or ())], units * len(arrays)
     require(
         len(arrays) in (1, layout.channels),
         f"{arrays[0].path} gives {len(arrays)} arrays, for {layout.channels} channels",
@@ -52,7 +56,7 @@ def conform(
             _in_words(one, layout.labels(name)) for one, name in zip(arrays, names, strict=True)
         ]
     found = [
-        align(array, axes, unit, sizes=sizes, gaps=gaps)
+        align(array, axes, unit, sizes=None if grids is None else sizes, gaps=gaps)
         for array, unit in zip(arrays, units, strict=True)
     ]
     shapes = {array.shape for array in found}

@@ -1,24 +1,28 @@
 """Everything that a model takes from its training split before training."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy.ndimage import uniform_filter
 from torch import Tensor
 
 from fdm.diffusion.basis import Basis, corner, resize
+from fdm.diffusion.clusters import fit_clusters
 from fdm.diffusion.correlations import EXAMPLES_PER_FACTOR, MAX_RANK, fit_correlations, is_shared
 from fdm.diffusion.covariance import Covariance
 from fdm.diffusion.mixture import fit_mixture
 from fdm.diffusion.process import Process
 from fdm.errors import require
+from fdm.model.bands import STAGE, choose_band, choose_stages, last_clock, smoothed, trimmed
 from fdm.model.cells import channel_scale, fit_cells, moments
 from fdm.model.settings import Settings
 from fdm.resources import require_memory
 from fdm.sampling.noise import seeded
 from fdm.space import numbers
+from fdm.space.coarse import coarse_coefficients, with_borrowed_detail
 from fdm.space.familiar import fit_familiar
 from fdm.space.gaps import Gaps, conditioned, smooth_fill
 from fdm.space.layout import MAX_AXIS, Layout, Stack, spread_out
@@ -30,42 +34,17 @@ from fdm.space.trends import fit_trends
 
 MAX_VALUES = 2**24  # statistics use a subset of about this size
 MIN_EXAMPLES, MAX_EXAMPLES = 256, 16384
-LOCAL = 2.0  # between the deviations of the tail's busy cells and its quiet ones
+FEW_EXAMPLES = 1024  # more teach the network their correlations, and may show clusters
+LEADING = 192  # modes whose correlations a cluster has
 OUTLIER = 2.5  # times the size of the ninth of ten examples
 # What a solve leaves unsolved is taken for detail, and the next round would keep it.
 GAUSSIAN_ROUNDS, GAUSSIAN_ITERATIONS = 10, 64
 FEW_CASES = 64  # independent ones in a series
 PRIOR_EXAMPLES = 2.0  # the ridge of a regression on numbers and labels
-BAND_LADDER = ((1024, 0.999), (4096, 0.99), (16384, 0.0))  # above this size, keep this share
 
 
 def examples_needed(size: int) -> int:
     return min(max(MAX_VALUES // size, MIN_EXAMPLES), MAX_EXAMPLES)
-
-
-def choose_band(variance: Tensor, kinds: tuple[str, ...], ladder: tuple = BAND_LADDER) -> list[int]:
-    """Trim the outer slab with the least variance for as long as the `ladder` allows."""
-    total, band = float(variance.sum()), list(variance.shape[1:])
-    kept = variance.sum(0).double()
-    while True:
-        slabs = {axis: kept.select(axis, -1) for axis, size in enumerate(band) if size > 4}
-        axis = min(slabs, key=lambda axis: float(slabs[axis].mean()), default=0)
-        smaller = kept.narrow(axis, 0, band[axis] - 1)
-        share = float(smaller.sum()) / total
-        if not any(kept.numel() > size and share >= least for size, least in ladder):
-            break
-        kept, band[axis] = smaller, band[axis] - 1
-    return [  # a sine needs its cosine
-        min(size | 1, full) if kind == "fourier" else size
-        for size, full, kind in zip(band, variance.shape[1:], kinds, strict=True)
-    ]
-
-
-def _tail_is_local(basis: Basis, x: Tensor, band: list[int]) -> bool:
-    """Independent modes above the band would spread a coast's detail over the sea."""
-    x[corner(band)] = 0
-    low, high = np.quantile(basis.synthesize(x).square().mean(0).numpy(), [0.25, 0.9])
-    return bool(high > LOCAL**2 * low)
 
 
 def _without_rare_labels(indices: np.ndarray, table: np.ndarray) -> np.ndarray:
@@ -112,7 +91,7 @@ def _fit_condition(
     # A gain for each cell: migrated images, for one, fade a hundredfold with depth.
     offset, square = moments(given)
     inside, least, square = square.isfinite(), 1e-3 * channel_scale(square), square.nan_to_num()
-    smooth = torch.from_numpy(uniform_filter(square, 5, axes=range(1, square.ndim)))
+    smooth = torch.from_numpy(scipy.ndimage.uniform_filter(square, 5, axes=range(1, square.ndim)))
     gain = torch.maximum(smooth.clamp(min=0).sqrt(), least) * inside
     found: dict[str, Any] = {"condition_offset": offset, "condition_scale": gain}
     if layout and max(layout.grid) == 1:
@@ -145,6 +124,38 @@ def principal_factors(x: Tensor, rank: int) -> Tensor:
     return (vectors * values).T[:rank] / math.sqrt(len(x))
 
 
+def _may_cascade(settings: Settings, layout: Layout, found: dict) -> bool:
+    """Drawing the gaps of each batch would run the finest stage on whole fields."""
+    require(not (settings.cascade and "gaps" in found), "a `cascade` needs examples without gaps")
+    require(not (settings.cascade and settings.drift), "a `cascade` takes no `drift`")
+    usual = settings.network == Settings().network and "gaps" not in found and not settings.drift
+    large = math.prod(settings.band or layout.grid) > STAGE
+    return large and (usual if settings.cascade is None else settings.cascade)
+
+
+def _spectrum(
+    settings: Settings, basis: Basis, power: Tensor, band: list[int], modes: list[int]
+) -> Tensor:
+    require(hasattr(settings.covariance, "spectrum"), "`covariance` needs a method spectrum")
+    c, shape = settings.covariance.spectrum(basis, power, band, modes).float(), (len(power), *modes)
+    require(
+        c.shape == shape and c.sqrt().isfinite().all() and c[corner(band)].all(),
+        f"`covariance` must give {shape} variances, all positive on the band",
+    )
+    return c
+
+
+def _fit_gaussians(settings: Settings, layout: Layout, y: Tensor, c: Tensor) -> dict[str, Tensor]:
+    """What the first network corrects, if that is more than independent modes."""
+    y = y[corner(c.shape[1:])]
+    if len(y) > FEW_EXAMPLES:
+        process = Process(c, gamma=settings.gamma, schedule=settings.schedule)
+        return fit_clusters(y, process, trimmed(c, layout.kinds, ((LEADING // len(c), 0.0),)))
+    if fit := fit_correlations((y - y.mean(0)).flatten(1)):
+        return {"correlations": fit[0].view(-1, *c.shape), "rest": fit[1].view_as(c)}
+    return {}
+
+
 def fit_statistics(
     settings: Settings,
     layout: Layout,
@@ -155,6 +166,7 @@ def fit_statistics(
     gaps: Gaps | None = None,
     corners: np.ndarray | None = None,
     memory: int = 0,
+    coarse: Sequence[Stack] = (),
 ) -> Statistics:
     """Units, spectrum, band, linear estimate and start. `scale` fixes the units instead."""
     basis, grid = Basis(layout.kinds), layout.grid
@@ -183,13 +195,12 @@ def fit_statistics(
     marks = [hash(one.numpy().tobytes()) for one in values]
     distinct = np.sort(np.unique(marks, return_index=True)[1])
     marginals = [Marginal(**one) if one else None for one in found.get("marginals", ())]
-    known, x = values.isfinite(), torch.empty(values.shape)
-    for part, target in zip(values.split(256), x.split(256), strict=True):
-        target.copy_(
-            normalize(by_channel(marginals, "encode", part), found["offset"], found["scale"])
-        )
-        if gaps or not part.isfinite().all():
-            target.copy_(smooth_fill(target, part.isfinite()))
+
+    def standard(fields: Tensor) -> Tensor:
+        x = normalize(by_channel(marginals, "encode", fields), found["offset"], found["scale"])
+        return smooth_fill(x, fields.isfinite()) if gaps or not fields.isfinite().all() else x
+
+    known, x = values.isfinite(), torch.cat([*map(standard, values.split(256))])
     del values
     require(gaps or known.all(), "the examples have missing values; pass them to fdm.data.Arrays")
     if gaps and gaps.share:
@@ -200,12 +211,16 @@ def fit_statistics(
     if told and corners is not None:
         found["trends"] = fit_trends(x, corners[indices])
     x = basis.analyze(x)
-    variance = x.var(0)
-    require(variance.sum() > 0, "all training examples are equal, so there is nothing to learn")
-    band = list(settings.band or choose_band(variance, layout.kinds))
-    if not settings.band and _tail_is_local(basis, x[:256] - x.mean(0), band):
-        band = choose_band(variance, layout.kinds, BAND_LADDER[1:])
-    found["band_share"] = variance[corner(band)].sum() / variance.sum()
+    require(x.var(0).sum() > 0, "all training examples are equal, so there is nothing to learn")
+    for stack in coarse:
+        more = _gathered(stack, spread_out(len(stack), examples_needed(layout.size)), layout.size)
+        more = torch.cat(
+            [coarse_coefficients(basis, standard, one, grid) for one in more.split(64)]
+        )
+        distinct = np.r_[distinct, len(x) + np.arange(len(more))]
+        x = torch.cat([x, with_borrowed_detail(more, x)])
+    variance, staged = x.var(0), _may_cascade(settings, layout, found)
+    band = list(settings.band or choose_band(basis, x, staged))
 
     if conditions is not None:
         given = _gathered(conditions, indices, layout.size)
@@ -213,24 +228,27 @@ def fit_statistics(
 
     mean = x.mean(0) if settings.center else torch.zeros_like(x[0])
     x -= mean
-    require(hasattr(settings.covariance, "spectrum"), "`covariance` needs a method spectrum")
-    c = settings.covariance.spectrum(basis, x.square().mean(0), band, modes).float()
-    require(
-        c.shape == (layout.channels, *modes)
-        and c.sqrt().isfinite().all()
-        and c[corner(band)].all(),
-        f"`covariance` must give {(layout.channels, *modes)} variances, all positive on the band",
-    )
+    power = x.square().mean(0)
+    c = _spectrum(settings, basis, smoothed(power) if staged else power, band, modes)
+    stages = choose_stages(c[corner(band)], layout.kinds, settings.gamma) if staged else []
+    if staged and not stages:
+        band = list(settings.band or choose_band(basis, x, False))
+        c = _spectrum(settings, basis, power, band, modes)
     y = x[corner(band)] / c[corner(band)].sqrt()
     found |= {"mean": resize(mean, modes), "c": c, "data_variance": y.var(0, correction=0)}
-    found["data_mean"] = y.mean(0)
+    found |= {"data_mean": y.mean(0), "band_share": variance[corner(band)].sum() / variance.sum()}
+    if stages:
+        spread = smoothed(x.var(0, correction=0))[corner(band)] / c[corner(band)]
+        found |= {"stages": stages, "data_variance": spread}
+        found["tau_min"] = last_clock(c[corner(band)], settings.gamma)
 
     y = y[distinct]  # copies must not count as many
     sizes = (y - y.mean(0)).flatten(1).norm(dim=1)
     usual = y[sizes <= OUTLIER * sizes.quantile(0.9)]  # a few outliers would be the factors
-    centred, usual = (y - y.mean(0)).flatten(1), (usual - usual.mean(0)).flatten(1)
-    if settings.covariance == Covariance() and settings.center and (fit := fit_correlations(usual)):
-        found["correlations"], found["rest"] = fit[0].view(-1, *y.shape[1:]), fit[1].view_as(y[0])
+    centred = (y - y.mean(0)).flatten(1)
+    if settings.covariance == Covariance() and settings.center:
+        found |= _fit_gaussians(settings, layout, usual, c[corner(stages[0] if stages else band)])
+    usual = (usual - usual.mean(0)).flatten(1)
     rank = max(1, min(MAX_RANK, len(usual) // EXAMPLES_PER_FACTOR, centred.shape[1]))
     root = c[corner(band)].sqrt().flatten()
     factors = principal_factors(usual * root, rank) / root * (len(y) >= EXAMPLES_PER_FACTOR)

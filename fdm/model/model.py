@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -131,6 +131,10 @@ class Model(Prior):
         found = self.is_patch and grid is None and operator is None
         require(extent is None or not self.instrument, "a simulator fixes this model's extent")
         wide = extent_of(self, extent, observed, condition, found and not self.instrument)
+        require(
+            not self.reaction or (observed is None and not wide),
+            "a model with a `drift` draws neither posteriors nor a larger `extent`",
+        )
         if observed is not None and not learned:
             require(not self.instrument, "give `observed` or `condition`, and not both")
             require(
@@ -246,16 +250,19 @@ def rebuild(
     trust: Collection[str] | None,
     network: Any = None,
     sampler: Sampler | None = None,
+    drift: Any = None,
     **changes: Any,
 ) -> Model:
-    """An untrained model from a blueprint. `trust` None imports whatever network it names."""
-    settings = Settings(**saved["settings"])
+    """An untrained model from a blueprint. `trust` None imports whatever it names."""
+    objects = {"network": network, "drift": drift}
+    require(drift is None or saved["settings"].get("drift"), "this model has no `drift`")
+    settings = Settings(**saved["settings"] | {k: v for k, v in objects.items() if v is not None})
     if sampler is None:
         require_stored(saved["sampler"], "sampler")
     sampler = built(Sampler, sampler or saved["sampler"] | changes)
     with seeded(0):
         model = Model(
-            settings if network is None else replace(settings, network=network),
+            settings,
             Layout.from_dict(saved["layout"]),
             saved["condition_layout"] and Layout.from_dict(saved["condition_layout"]),
             Statistics(**saved["statistics"]),
@@ -284,9 +291,9 @@ def load(run: str | Path, *, trust: Collection[str] = (), **objects: Any) -> Mod
     """Open a run folder, a checkpoint or a saved model, on a GPU if there is one.
 
     Args:
-        trust: Modules outside fdm that the run may import its network from.
-        objects: The `network`, `sampler`, `start` or `integrator`, if training was given an
-            object of your own. Code is never stored.
+        trust: Modules outside fdm that the run may import its network or drift from.
+        objects: The `network`, `drift`, `sampler`, `start` or `integrator`, if training was
+            given an object of your own. Code is never stored.
     """
     model = restore(checkpoints.open_run(Path(run).expanduser()), trust or (), **objects)
     model.name = Path(run).resolve().name

@@ -1,18 +1,23 @@
 """The parts of a model that training and sampling share."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fdm.classes import import_class, plain, require_stored
+from fdm.classes import import_class, import_named, plain, require_stored
 from fdm.diffusion.basis import corner
+from fdm.diffusion.cascade import Cascade, Detail
+from fdm.diffusion.correlations import Gaussians
+from fdm.diffusion.drift import Drift, require_sound
 from fdm.diffusion.mixture import GaussianMixture
 from fdm.diffusion.process import Process
 from fdm.diffusion.steering import LearnedSteering
-from fdm.errors import FdmError, first_line
+from fdm.errors import FdmError, first_line, require
 from fdm.model.settings import Settings
+from fdm.networks import UNet
 from fdm.sampling.noise import Noise
 from fdm.sampling.sampler import Sampler
 from fdm.space.layout import Layout
@@ -20,6 +25,15 @@ from fdm.space.space import Given, Space
 from fdm.space.statistics import Statistics
 
 Made = TypeVar("Made")
+
+
+def _on_batch(function: Callable, layout: Layout, fields: Tensor) -> Tensor:
+    found, wanted = torch.vmap(function)(layout.to_file(fields)), layout.shape()
+    require(
+        isinstance(found, Tensor) and found.shape[1:] == wanted and found.is_floating_point(),
+        f"`drift` must return a field of real numbers, of the shape {wanted} that it is given",
+    )
+    return layout.from_file(found)
 
 
 class Prior(nn.Module):
@@ -46,30 +60,62 @@ class Prior(nn.Module):
             schedule=settings.schedule,
             mean=statistics.data_mean,
             variance=statistics.data_variance,
-            tau_min=settings.tau_min,
+            tau_min=settings.tau_min or statistics.tau_min,
         )
         self.start = None
         if condition_layout is None:
             parts = ("weights", "means", "variances")
             self.start = GaussianMixture(*(getattr(statistics, f"start_{one}") for one in parts))
+        self.reaction = None if settings.drift is None else self._reaction(settings.drift, trust)
         network, arguments = settings.network, settings.network_args
         if isinstance(network, str):
             require_stored(network, "network")
             network = import_class(network, nn.Module, trust)
         try:
-            self.steering = LearnedSteering(
-                self.process,
-                self.space.basis,
-                network,
-                centre=self.space.mean[corner(self.space.band)].contiguous(),
-                context_channels=self.space.context_channels,
-                correlations=statistics.correlations,
-                rest=statistics.rest,
-                **arguments,
-            )
+            self.steering = self._steering(network, arguments)
         except (TypeError, ValueError, RuntimeError) as error:
             name = plain(settings.network)
             raise FdmError(f"cannot build {name} with {arguments}: {first_line(error)}") from error
+
+    def _reaction(self, function: Any, trust: Collection[str] | None) -> Callable[[Tensor], Tensor]:
+        """The user's drift, which takes one field in their axis order, on a batch in ours."""
+        if isinstance(function, str):
+            require_stored(function, "drift")
+            require(not function.startswith("fdm."), f"{function} is not a drift")
+            function = import_named(function, trust)
+        require(
+            not Sampler().langevin_steps(self.process, None),
+            "a `drift` needs a clock that is long enough to forget the data",
+        )
+        require(not self.space.gaps, "a `drift` needs examples without gaps")
+        batched = partial(_on_batch, function, self.layout)
+        require_sound(batched, (self.layout.channels, *self.layout.grid))
+        return batched
+
+    def drift(self, given: Given) -> Drift | None:
+        mean, basis = given.mean[corner(self.space.band)], self.space.basis
+        if self.reaction is None:
+            return None
+        return Drift(self.reaction, self.process, basis, self.layout.grid, mean)
+
+    def _steering(self, network: Any, arguments: dict) -> LearnedSteering | Cascade:
+        space, statistics = self.space, self.statistics
+
+        def stage(kind: type, process: Process, network: Any, **more: Any) -> LearnedSteering:
+            centre = space.mean[corner(process.c.shape[1:])].contiguous()
+            told = space.context_channels
+            return kind(process, space.basis, network, centre=centre, context_channels=told, **more)
+
+        first, *rest = self.process.parts(statistics.stages or [])
+        fitted = None
+        if statistics.correlations is not None and statistics.rest is not None:
+            shares = torch.ones(1) if statistics.shares is None else statistics.shares
+            centres = first.mean[None] if statistics.centres is None else statistics.centres
+            fitted = Gaussians(shares, centres, statistics.correlations, statistics.rest)
+        coarse = stage(LearnedSteering, first, network, gaussians=fitted, **arguments)
+        local = (arguments if network is UNet else {}) | {"local": True}
+        details = [stage(Detail, process, UNet, **local) for process in rest]
+        return Cascade(self.process, [coarse, *details]) if details else coarse
 
     @property
     def device(self) -> torch.device:
@@ -105,5 +151,7 @@ class Prior(nn.Module):
         noise = Noise(keys, device=self.device)
         z = noise.normal(self.space.c.shape)  # modes above the band follow the reference
         steering = self.steering.bind(given.context, bf16=sampler.bf16)
-        z[corner(self.space.band)] = sampler.draw(self.process, steering, self.start, noise)
+        z[corner(self.space.band)] = sampler.draw(
+            self.process, steering, self.start, noise, self.drift(given)
+        )
         return z

@@ -46,6 +46,8 @@ class Settings:
         band: Modes on each axis that the network learns. By default from the data's spectrum.
         modes: Modes on each axis of a sample. By default the training grid; further modes are
             Gaussian with a trace-class spectrum.
+        cascade: Learn a band of over 4,096 modes in stages, the finer ones on crops. By default
+            with the U-Net, if the spectrum falls.
         center: Subtract the data's mean first.
         linear: With a condition, subtract the best linear estimate first.
         bounds: The least and the greatest value, as [0,null], or [] for none. By default those
@@ -53,6 +55,8 @@ class Settings:
         categories: Whether values are only those of the data. By default if it has at most 16.
         gain: Scale each cell by its own deviation. By default if those span a factor of 20.
         tau_min: The smallest clock that is trained. By default from the data's spectrum.
+        drift: A bounded function of one normalised field, or its name as module.function. The
+            reference process gets it as a drift; a size of 1 is sensible.
         network: fdm.networks.UNet, MLP, FNO or UNO, or your own class.
         network_args: Its keyword arguments.
     """
@@ -62,12 +66,14 @@ class Settings:
     schedule: Schedule = Schedule()
     band: list[int] | None = None
     modes: list[int] | None = None
+    cascade: bool | None = None
     center: bool = True
     linear: bool = True
     bounds: list[float | None] | dict[str, list[float | None]] | None = None
     categories: bool | dict[str, bool] | None = None
     gain: bool | None = None
     tau_min: float | None = None
+    drift: str | Callable[..., Any] | None = None
     network: str | Callable[..., nn.Module] = "fdm.networks.UNet"
     network_args: dict[str, Plain] = field(default_factory=dict)
 

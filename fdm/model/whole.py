@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
-from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
 from fdm.diffusion.basis import corner
@@ -42,7 +42,9 @@ def _evened(x: Tensor, scale: Tensor, axis: int) -> None:
     power = turned.square().flatten(2).mean(2).numpy()[:, ::falls]
     logs = np.log(np.maximum(power, 1e-8 * power.max(1, keepdims=True) + 1e-30)) / 2
     # It never rises, so that water or a mute on top stays quiet.
-    logs = np.maximum.accumulate(gaussian_filter1d(logs, size / 8)[:, ::-1], 1)[:, ::-1]
+    logs = np.maximum.accumulate(scipy.ndimage.gaussian_filter1d(logs, size / 8)[:, ::-1], 1)[
+        :, ::-1
+    ]
     known = scale.movedim(axis + 1, 0).flatten(1).mean(1)
     lift = np.exp(logs[:, :size].mean(1, keepdims=True) - logs)[:, ::falls].copy()
     lift *= float(known.mean() / known.log().mean().exp())

@@ -73,9 +73,12 @@ class UNet(nn.Module):
         width: Channels at the finest level, and half of those at the others. By default 24 for
             grids of 513 to 2,048 cells and 32 otherwise, or more if there are many channels.
         blocks: Residual blocks at each level, down and again up.
+        local: Learn nothing of where a cell lies, and so take larger grids too.
     """
 
-    def __init__(self, shape: Shape, *, width: int | None = None, blocks: int = 1) -> None:
+    def __init__(
+        self, shape: Shape, *, width: int | None = None, blocks: int = 1, local: bool = False
+    ) -> None:
         super().__init__()
         # Starting at half the resolution saves most of the work, and costs sharpness.
         size = math.prod(shape.grid)
@@ -86,7 +89,8 @@ class UNet(nn.Module):
         self.first = Conv(shape.inputs, width, shape, self.patch)
         self.first_film = FiLM(EMBEDDING, width)
         # On a periodic axis no edge tells the convolutions where they are.
-        self.position = nn.Parameter(channels_last(torch.zeros(1, width, *grid)))
+        places = [1] * len(grid) if local else grid
+        self.position = nn.Parameter(channels_last(torch.zeros(1, width, *places)))
         self.strides, widths = [], [width]
         while (halved := halving(grid, 4))[1] != grid:
             stride, grid = halved

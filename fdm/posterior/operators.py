@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from numpy.typing import ArrayLike
-from scipy.ndimage import maximum_filter
 from torch import Tensor
 
 from fdm.diffusion.basis import Basis, along_axes, wavenumbers
@@ -136,7 +136,7 @@ def supported(operator: object, layout: Layout, known: Tensor) -> np.ndarray | N
     if isinstance(operator, Downsample):
         return operator.bind(layout, known.shape[1:])(known[None].double())[0].numpy() > 0
     if isinstance(operator, Points):
-        near = maximum_filter(known.numpy(), 3, axes=range(1, known.ndim))
+        near = scipy.ndimage.maximum_filter(known.numpy(), 3, axes=range(1, known.ndim))
         cells = (operator.located(layout) * known.shape[1:]).astype(int)
         found = near[:, *cells.clip(max=np.subtract(known.shape[1:], 1)).T].T
         return found[:, 0] if len(known) == 1 else found

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
-from scipy.cluster.hierarchy import linkage
 from torch import Tensor
 
 from fdm.posterior.lookahead import Lookahead
@@ -49,7 +49,7 @@ def is_parted(paths: Paths) -> bool:
     """Whether the prior has separate modes: a gap among its samples' leading components."""
     x = (paths.ends * paths.process.c.sqrt()).flatten(1).double()
     left, values, _ = torch.linalg.svd(x - x.mean(0), full_matrices=False)
-    merges = linkage((left * values)[:, :8].cpu().numpy(), "single")
+    merges = scipy.cluster.hierarchy.linkage((left * values)[:, :8].cpu().numpy(), "single")
     sizes = np.r_[np.ones(len(x)), merges[:, 3]][merges[:, :2].astype(int)].min(1)
     return bool(merges[sizes >= 4, 2].max(initial=0) > GAP * np.median(merges[:, 2]))
 

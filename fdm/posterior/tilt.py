@@ -9,8 +9,8 @@ import copy
 import math
 from collections.abc import Sequence
 
+import scipy
 import torch
-from scipy.optimize import brentq
 from torch import Tensor
 
 from fdm.diffusion.process import FORGOTTEN, Process, Steering
@@ -62,7 +62,9 @@ class Tilt:
         if high <= 0:
             return cap
         # S is convex in tau, which brackets the root.
-        return math.exp(brentq(margin, math.log(cap) - high - 1, math.log(cap), xtol=1e-6))
+        return math.exp(
+            scipy.optimize.brentq(margin, math.log(cap) - high - 1, math.log(cap), xtol=1e-6)
+        )
 
     def clocks(self, steps: int) -> tuple[list[float], list[float]]:
         """Steps to the tilt's clock and from there on: `steps` in all, or more for stability."""

@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from fdm.diffusion.drift import Drift
 from fdm.diffusion.process import Process, Steering
 from fdm.sampling.noise import Noise
 
@@ -35,7 +36,7 @@ def uniform_grid(process: Process, steps: int) -> list[float]:
     return list(dict.fromkeys([*clocks[:-1].tolist(), 0.0]))  # the cosine cap repeats a clock
 
 
-class Drift:
+class Extrapolating:
     """The deterministic part of each step of an exponential integrator.
 
     The reference is integrated exactly. The rest is sig^p G with G extrapolated in log tau from
@@ -97,19 +98,37 @@ class Exponential:
         return rho * z + pull * force + spread * noise.normal(z.shape[1:])
 
 
-class Flow(Drift):
+class Flow(Extrapolating):
     """The probability flow: z <- z + (phi0 - phi1) F, with phi = atan2(sig, u)."""
 
     def step(self, z: Tensor, force: Tensor, tau0: float, tau1: float, noise: Noise) -> Tensor:
         return self(z, force, tau0, tau1, flow=True)
 
 
-class Multistep(Drift):
+class Multistep(Extrapolating):
     """z <- rho z + 2 v u1 F / (sig0 + sig1) + sqrt(v) xi. A step to 0 follows the flow."""
 
     def step(self, z: Tensor, force: Tensor, tau0: float, tau1: float, noise: Noise) -> Tensor:
         z = self(z, force, tau0, tau1, flow=tau1 == 0)
         return z + self.process.scales(tau0 - tau1)[1] * noise.normal(z.shape[1:]) if tau1 else z
+
+
+@dataclass
+class Drifting:
+    """Any stochastic stepper, for a reference with a drift. That is extrapolated to mid-step."""
+
+    stepper: Stepper
+    drift: Drift
+    previous: tuple[float, Tensor] | None = None
+
+    def step(self, z: Tensor, force: Tensor, tau0: float, tau1: float, noise: Noise) -> Tensor:
+        shape = middle = self.drift.shape(z)
+        if self.previous:
+            tau, before = self.previous
+            middle = shape + (shape - before) * (tau0 - tau1) / (2 * (tau - tau0))
+        self.previous = tau0, shape
+        push = self.drift.push(middle, z.new_full((1,), tau0), z.new_full((1,), tau1))
+        return self.stepper.step(z, force, tau0, tau1, noise) + push
 
 
 NAMED: dict[str, Integrator] = {

@@ -2,17 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from fdm.classes import require_stored
+from fdm.diffusion.drift import Drift
 from fdm.diffusion.mixture import GaussianMixture
 from fdm.diffusion.process import Process, Steering
 from fdm.errors import require
 from fdm.sampling.integrators import (
     NAMED,
+    Drifting,
     Integrator,
     Name,
     Stepper,
@@ -66,16 +69,29 @@ class Sampler:
             require(callable(value) or value in known, f"`{name}` is {value!r}, not one of {known}")
 
     def draw(
-        self, process: Process, steering: Steering, fitted: GaussianMixture | None, noise: Noise
+        self,
+        process: Process,
+        steering: Steering,
+        fitted: GaussianMixture | None,
+        noise: Noise,
+        drift: Drift | None = None,
     ) -> Tensor:
         """Whitened samples on the band, one for each row of `noise`."""
-        z = self.begin(process, steering, fitted, noise)
-        clocks = self.clocks(process)
-        return require_finite(integrate(process, steering, z, clocks, noise, self.stepper))
+        z, stepper = (
+            self.begin(process, steering, fitted, noise),
+            partial(self.stepper, drift=drift),
+        )
+        return require_finite(integrate(process, steering, z, self.clocks(process), noise, stepper))
 
-    def stepper(self, process: Process) -> Stepper:
-        chosen = self.integrator or ("flow" if self.steps < FEW_STEPS else "multistep")
-        return (NAMED[chosen] if isinstance(chosen, str) else chosen)(process)
+    def stepper(self, process: Process, drift: Drift | None = None) -> Stepper:
+        chosen = self.integrator or (
+            "flow" if self.steps < FEW_STEPS and not drift else "multistep"
+        )
+        require(
+            not (drift and chosen == "flow"), "a model with a `drift` has no flow; use multistep"
+        )
+        stepper = (NAMED[chosen] if isinstance(chosen, str) else chosen)(process)
+        return Drifting(stepper, drift) if drift else stepper
 
     def begin(
         self, process: Process, steering: Steering, fitted: GaussianMixture | None, noise: Noise

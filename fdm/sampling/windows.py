@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 import torch
-from scipy.signal import lfilter
 from torch import Tensor
 
 from fdm.diffusion.basis import Basis
@@ -88,7 +88,7 @@ def markov_levels(
     for axis, (first, size, length) in enumerate(zip(firsts, patch, lengths, strict=True), start=2):
         rho = math.exp(-first[-1] / max(1, len(first) - 1) / (size * (length + 0.5)))
         fresh = math.sqrt(1 - rho**2)
-        x = lfilter([fresh], [1, -rho], x, axis, (1 - fresh) * x.take([0], axis))[0]
+        x = scipy.signal.lfilter([fresh], [1, -rho], x, axis, (1 - fresh) * x.take([0], axis))[0]
     return torch.from_numpy(x).to(noise.device, noise.dtype)
 
 

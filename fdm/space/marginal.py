@@ -8,8 +8,8 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import ndtr, ndtri
 from torch import Tensor, nn
 
 from fdm.errors import require
@@ -24,9 +24,11 @@ CROSSING = 0.005  # a share that Gaussians in each cell would put past a natural
 
 def interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
     """Piecewise linear, and continued past the ends."""
-    right = torch.searchsorted(knots, x.detach().contiguous()).clamp(1, len(knots) - 1)
-    share = (x - knots[right - 1]) / (knots[right] - knots[right - 1])
-    return torch.lerp(values[right - 1], values[right], share)
+    if len(knots) == 2:  # which is ten times faster
+        return torch.lerp(values[0], values[1], (x - knots[0]) / (knots[1] - knots[0]))
+    left = torch.searchsorted(knots[1:-1], x.detach().contiguous())
+    share = (x - knots.take(left)) / knots.diff().take(left)
+    return torch.lerp(values.take(left), values[1:].take(left), share)
 
 
 def _density(z: Tensor) -> Tensor:
@@ -139,9 +141,9 @@ def fit_marginal(
     )
     values = values.clip(low, high)
     distinct = np.unique(distinct.clip(low, high))
-    reach = -ndtri(min(0.1, TAIL / len(values)))
+    reach = -scipy.special.ndtri(min(0.1, TAIL / len(values)))
     levels = np.linspace(-reach, reach, KNOTS)
-    knots = values[(ndtr(levels) * len(values)).astype(int)]
+    knots = values[(scipy.special.ndtr(levels) * len(values)).astype(int)]
     atoms = [end for end in (low, high) if np.mean(values == end) >= TAIL / len(values)]
     beside = [distinct[1] if end == low else distinct[-2] for end in atoms]
     knots = np.unique([*knots, *atoms, *beside])
@@ -165,7 +167,10 @@ def _pressed(x: np.ndarray, values: np.ndarray) -> list[float | None]:
         bound = next(
             (float(one) for one in natural if side * (one - values[-(side > 0)]) >= 0), None
         )
-        crossed = bound is not None and ndtr(side * (mean - bound) / deviation).mean() > CROSSING
+        crossed = (
+            bound is not None
+            and scipy.special.ndtr(side * (mean - bound) / deviation).mean() > CROSSING
+        )
         sitting = (cells == end).sum() > max(ATOM * seen, TAIL)
         found.append(float(end) if sitting else bound if crossed else None)
     return found
@@ -181,7 +186,9 @@ def _table(
 ) -> dict:
     """Tails go on at their last slope, and towards a bound at their last ratio."""
     lower, upper = (
-        ndtri(np.searchsorted(values, knots, side) / len(values)).clip(1 - FAR, FAR - 1)  # type: ignore[call-overload]
+        scipy.special.ndtri(np.searchsorted(values, knots, side) / len(values)).clip(
+            1 - FAR, FAR - 1
+        )  # type: ignore[call-overload]
         for side in ("left", "right")
     )
     rows = [np.stack([knots, lower, upper, exact], 1)]

@@ -15,6 +15,8 @@ from fdm.space.linear import apply_stencil
 from fdm.space.marginal import Marginal
 from fdm.space.statistics import Statistics
 
+CACHED = 2**17  # values that a CPU works on several times faster than on a large batch
+
 
 def normalize(fields: Tensor, offset: Tensor, scale: Tensor) -> Tensor:
     """In float64, so that a large offset costs no digits. A constant channel has scale 0."""
@@ -134,7 +136,8 @@ class Space(nn.Module):
         return fields.isfinite() if self.domain is None else fields.isfinite() & self.domain
 
     def encode(self, fields: Tensor) -> Tensor:
-        return self.basis.analyze(self.standard(fields), self.modes)
+        parts = fields.split(max(1, CACHED // fields[0].numel()) if fields.is_cpu else len(fields))
+        return torch.cat([self.basis.analyze(self.standard(one), self.modes) for one in parts])
 
     def whiten(self, coefficients: Tensor, given: Given) -> Tensor:
         """To the whitened state on the band."""

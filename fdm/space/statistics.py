@@ -21,8 +21,12 @@ class Statistics:
     marginals: list[dict] | None = None  # each channel's arguments of a `Marginal`, or none
     cases: float | None = None  # how many independent ones a short series holds
     trends: list[dict] | None = None  # along the sections that patches were cut from
-    correlations: Tensor | None = None  # factors of the Gaussian that the network corrects
+    stages: list[list[int]] | None = None  # the bands of a cascade, but for the whole one
+    tau_min: float | None = None  # and its last clock
+    correlations: Tensor | None = None  # factors of the Gaussian that the first network corrects
     rest: Tensor | None = None  # and its variance beside them
+    shares: Tensor | None = None  # if it is a mixture of such Gaussians
+    centres: Tensor | None = None
     start_weights: Tensor | None = None  # its fitted mixture, unless there is a condition
     start_means: Tensor | None = None
     start_variances: Tensor | None = None

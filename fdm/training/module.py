@@ -3,7 +3,6 @@
 import copy
 import math
 import time
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +14,7 @@ from fdm.classes import defaults, differences, plain
 from fdm.data.arrays import Gathered, parts
 from fdm.data.base import FieldData
 from fdm.data.batches import Batch
+from fdm.diffusion.cascade import Cascade
 from fdm.diffusion.steering import LearnedSteering
 from fdm.errors import require
 from fdm.model.checkpoint import AVERAGE, migrate
@@ -22,15 +22,13 @@ from fdm.model.fitting import fit_statistics
 from fdm.model.model import Model, rebuild
 from fdm.model.settings import Settings, built, require_known
 from fdm.resources import require_memory
-from fdm.sampling.noise import lending, seeded
+from fdm.sampling.noise import seeded
 from fdm.sampling.sampler import Sampler
 from fdm.space.layout import squeezed
-from fdm.space.trends import UNKNOWN
-from fdm.training.completion import completed, where_known
+from fdm.training.bridges import Bridges
 from fdm.training.devices import has_fast_bf16, require_usable
 from fdm.training.optimizer import Muon
 from fdm.training.ranks import on_first_rank
-from fdm.training.variation import turned
 
 BYTES_PER_VALUE = 100  # a lower bound, for any network
 LEVELS = 8  # bins of the loss by noise level
@@ -56,8 +54,9 @@ class ForcedDiffusion(LightningModule):
     """
 
     model: Model
-    steering: LearnedSteering  # the raw weights
+    steering: LearnedSteering | Cascade  # the raw weights
     data: FieldData
+    bridges: Bridges | None = None
     loaded_step = 0
 
     def __init__(
@@ -129,6 +128,7 @@ class ForcedDiffusion(LightningModule):
             if not hasattr(self, "model"):
                 self._build()
             self._attach(self.data)
+            self.planned()  # so that a drift or a grid that cannot work is refused at once
 
     def _build(self) -> None:
         examples, batch = self.data.examples, self.data.batch_size
@@ -147,6 +147,7 @@ class ForcedDiffusion(LightningModule):
                 examples.gaps,
                 train.corners,
                 examples.memory,
+                train.coarse,
             ),
         )
         with seeded(self.seed):
@@ -157,7 +158,8 @@ class ForcedDiffusion(LightningModule):
         self.model, self.settings = model.requires_grad_(False).eval(), model.settings
         self.steering = copy.deepcopy(model.steering).requires_grad_().train()
         if self.hparams["compile"]:
-            self.steering.network.compile()
+            for stage in self.steering.stages:
+                stage.network.compile()
 
     def _attach(self, data: FieldData) -> None:
         model, examples = self.model, data.examples
@@ -170,7 +172,12 @@ class ForcedDiffusion(LightningModule):
             f"this model has fields and conditions of shapes {shapes[0]}, and the data {shapes[1]}",
         )
         model.origin = {"recipe": self.recipe(data), "data": data.source(), "files": data.files()}
-        model.data, model.instrument = data, examples.instrument
+        model.data, model.instrument, self.bridges = data, examples.instrument, None
+
+    def objects(self) -> dict[str, Any]:
+        """What a checkpoint may hold only the name of."""
+        settings = self.settings
+        return {"network": settings.network, "drift": settings.drift, "sampler": self.sampler}
 
     def get_extra_state(self) -> dict | None:
         return self.model.blueprint() if hasattr(self, "model") else None
@@ -184,13 +191,14 @@ class ForcedDiffusion(LightningModule):
             not isinstance(own, str) or saved["settings"]["network"].startswith("fdm."),
             f"code is never stored; pass the class {saved['settings']['network']} as `network`",
         )
-        self._adopt(rebuild(saved, (), None if isinstance(own, str) else own, self.sampler))
+        objects = {name: one for name, one in self.objects().items() if not isinstance(one, str)}
+        self._adopt(rebuild(saved, (), **objects))
 
     def continue_from(self, saved: dict) -> None:
         """Take the statistics of an earlier model with this module's own settings."""
         changes = [how for _, how in differences(saved["settings"], plain(self.settings))]
         require(not changes, f"the checkpoint holds another model: {'; '.join(changes)}")
-        self._adopt(rebuild(saved, None, self.settings.network, self.sampler))
+        self._adopt(rebuild(saved, None, **self.objects()))
         if self._trainer and self.trainer.state.fn == "fit" and hasattr(self, "data"):
             recipe = saved["recipe"]["data"]
             if recipe.get("checksum") == self.data.examples.identity.get("checksum"):
@@ -206,7 +214,7 @@ class ForcedDiffusion(LightningModule):
             state.setdefault(name.removeprefix(AVERAGE), state[name])  # a saved model has no raw
         saved = state[EXTRA] = checkpoint["fdm"]
         asked = {k: v for k, v in plain(self.settings).items() if v != plain(Settings())[k]}
-        for name in asked.keys() - {"network"}:
+        for name in asked.keys() - {"network", "drift"}:
             require(asked[name] == saved["settings"][name], f"`{name}` is fixed by the checkpoint")
         self.loaded_step = checkpoint["global_step"]
 
@@ -245,41 +253,26 @@ class ForcedDiffusion(LightningModule):
                 found.append(layout.from_file(x.reshape(len(x), *layout.shape())))
         return Batch(*found)
 
-    def losses(self, steering: LearnedSteering, batch: Batch, key: list[int]) -> tuple[Tensor, ...]:
+    def planned(self) -> Bridges:
+        if self.bridges is None or self.bridges.model is not self.model:
+            train = self.data.examples.train if hasattr(self, "data") else None
+            self.bridges = Bridges(self.model, self.hparams["times"], bool(self.bf16), train)
+        return self.bridges
+
+    def losses(self, batch: Batch, key: list[int], training: bool) -> tuple[Tensor, Tensor]:
         """Each example's loss and clock. All randomness, dropout too, follows from the key."""
         key[-1] = key[-1] * self.trainer.world_size + self.global_rank
-        state = int(np.random.SeedSequence(key).generate_state(1)[0])
-        generator = torch.Generator(self.device).manual_seed(state)
-        random: dict[str, Any] = {"generator": generator, "device": self.device}
+        seed = int(np.random.SeedSequence(key).generate_state(1)[0])
         with torch.autocast(self.device.type, enabled=False):  # only the network may use bfloat16
-            process, space, total = self.model.process, self.model.space, None
-            normal, training = partial(torch.randn, **random), steering is self.steering
-            given, corners, turn = space.conditioned(batch.conditions), None, None
-            if space.trends and batch.corners is not None:
-                hidden = torch.rand(len(batch.corners), 1, **random) < UNKNOWN
-                corners = batch.corners.float().masked_fill(hidden, torch.nan)
-            if space.gaps:  # validation must mean the same at every step
-                told = space.told(given, corners)
-                x = completed(self.model, batch.fields, told, normal, training, bool(self.bf16))
-                total = where_known(self.model, batch.fields)
-            y = space.whiten(x if space.gaps else space.encode(batch.fields), given)
-            if space.cases and training:
-                y, turn = turned(y, process.c, space.cases, normal)
-            given = space.told(given, corners, turn)
-            strata = torch.arange(len(y), device=y.device) + torch.rand(len(y), **random)
-            tau = process.training_clock(strata / len(y), self.hparams["times"])
-            eps = torch.randn(y.shape, **random)
-            with lending(generator):
-                z = process.bridge(y, tau, eps)
-                force = steering(z, tau, given.context, bf16=bool(self.bf16))
-            return process.loss(force, y, tau, eps, total), tau
+            steering = self.steering if training else self.model.steering.eval()
+            return self.planned().losses(steering, batch, seed)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         accumulate = self.trainer.accumulate_grad_batches
         place = self.global_step * accumulate + batch_idx % accumulate
         batch = self.arranged(batch)
         self.seen += len(batch.fields) * self.trainer.world_size
-        return self.losses(self.steering, batch, [1, self.seed, place])[0].mean()
+        return self.losses(batch, [1, self.seed, place], training=True)[0].mean()
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
@@ -288,7 +281,10 @@ class ForcedDiffusion(LightningModule):
         for group in optimizer.param_groups:
             group["lr"] = self.rate(step)
         optimizer.step(closure=optimizer_closure)
-        averaged, raw = self.model.steering.network, self.steering.network
+        averaged, raw = (
+            torch.nn.ModuleList(stage.network for stage in one.stages)
+            for one in (self.model.steering, self.steering)
+        )
         with torch.no_grad():
             weight = 1 - min(self.hparams["average"], (1 + step) / (10 + step))
             torch._foreach_lerp_(list(averaged.parameters()), list(raw.parameters()), weight)
@@ -305,10 +301,12 @@ class ForcedDiffusion(LightningModule):
         self.model.step = step
         loss = trainer.accumulate_grad_batches * torch.stack(self.recent).mean()
         speed = self.seen / (time.monotonic() - self.since)
+        rates = {"train/examples_per_second": speed, "train/learning_rate": self.rate(step - 1)}
         if step % (trainer.log_every_n_steps or 50) == 0 or step == self.steps:
             require_finite_loss(float(loss := trainer.strategy.reduce(loss)), step)
+            if self.bridges and self.bridges.paths:
+                rates["train/effective_paths"] = self.bridges.checked_paths()
             self.recent, self.since, self.seen = [], time.monotonic(), 0
-        rates = {"train/examples_per_second": speed, "train/learning_rate": self.rate(step - 1)}
         self.log_dict({"train/loss": loss} | {k: torch.tensor(v) for k, v in rates.items()})
 
     def on_validation_start(self) -> None:
@@ -317,7 +315,7 @@ class ForcedDiffusion(LightningModule):
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         """The averaged weights, on the same noise each time."""
         if (batch := self.arranged(batch)).counted:
-            loss, tau = self.losses(self.model.steering.eval(), batch, [0, batch_idx])
+            loss, tau = self.losses(batch, [0, batch_idx], training=False)
             level = (LEVELS * self.model.process.level(tau)).long().clamp(max=LEVELS - 1)
             self.totals.index_add_(1, level, torch.stack([loss, torch.ones_like(loss)]).double())
 

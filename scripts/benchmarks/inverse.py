@@ -55,11 +55,7 @@ def stored(path: Path, make: Callable[[], Any]) -> Path:
 
 
 def darcy(route: str, out: Path) -> Task:
-    def pairs(count: int, seed: int) -> dict:
-        a = problems.permeabilities(count, seed)
-        u = np.stack([problems.pressure(torch.from_numpy(one)).numpy() for one in a])
-        return {"a": a.astype("f4"), "u": u.astype("f4")}
-
+    pairs = problems.darcy_pairs
     path, unseen = stored(out / "darcy.npz", partial(pairs, 10000, 1)), pairs(100, 2)
     noise, fields = 0.01 * float(np.load(path)["u"].std()), np.stack([*unseen.values()], 1)
     if route == "joint":

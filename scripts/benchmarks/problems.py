@@ -14,16 +14,20 @@ from torch import Tensor
 SIZE = 32
 CALLS = Counter[str]()
 SENSORS = np.sort(np.random.default_rng(0).choice(SIZE**2, 100, replace=False))
+PUBLISHED_SENSORS = np.sort(np.random.default_rng(0).choice(128**2, 500, replace=False))
 LEAST_PERMEABILITY = 0.1  # a sampler's trial fields can be negative, where there is no solution
 
 
-def permeabilities(count: int, seed: int) -> np.ndarray:
+def permeabilities(count: int, seed: int, size: int = SIZE) -> np.ndarray:
     """The two-phase medium of Huang et al., "DiffusionPDE"."""
-    k = np.arange(SIZE) ** 2
+    k = np.arange(size) ** 2
     amplitude = 1 / (np.pi**2 * (k[:, None] + k) + 9)
     amplitude[0, 0] = 0
-    white = np.random.default_rng(seed).standard_normal((count, SIZE, SIZE))
-    return np.where(idctn(amplitude * white, axes=(1, 2), norm="ortho") >= 0, 12.0, 3.0)
+    rng = np.random.default_rng(seed)
+    fields = (
+        idctn(amplitude * rng.standard_normal((size, size)), norm="ortho") for _ in range(count)
+    )
+    return np.stack([np.where(one >= 0, 12.0, 3.0) for one in fields])
 
 
 def _faces(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,17 +44,17 @@ class _Pressure(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, down: Tensor, right: Tensor) -> Tensor:
-        down, right = down.numpy(), right.numpy()
-        bands = np.zeros((SIZE + 1, SIZE, SIZE))
+        down, right, size = down.numpy(), right.numpy(), len(right)
+        bands = np.zeros((size + 1, size, size))
         bands[0] = down[1:] + down[:-1] + right[:, 1:] + right[:, :-1]
-        bands[1, :, :-1], bands[SIZE, :-1] = -right[:, 1:-1], -down[1:-1]
-        ctx.root = cholesky_banded(bands.reshape(SIZE + 1, -1), lower=True), True
-        ctx.u = cho_solve_banded(ctx.root, np.full(SIZE**2, SIZE**-2)).reshape(SIZE, SIZE)
+        bands[1, :, :-1], bands[size, :-1] = -right[:, 1:-1], -down[1:-1]
+        ctx.root = cholesky_banded(bands.reshape(size + 1, -1), lower=True), True
+        ctx.u = cho_solve_banded(ctx.root, np.full(size**2, size**-2)).reshape(size, size)
         return torch.from_numpy(ctx.u)
 
     @staticmethod
     def backward(ctx, gradient: Tensor) -> tuple[Tensor, ...]:
-        adjoint = cho_solve_banded(ctx.root, gradient.numpy().ravel()).reshape(SIZE, SIZE)
+        adjoint = cho_solve_banded(ctx.root, gradient.numpy().ravel()).reshape(ctx.u.shape)
         jumps = [[np.diff(x, 1, axis, 0, 0) for x in (ctx.u, adjoint)] for axis in (0, 1)]
         return tuple(torch.from_numpy(-a * b) for a, b in jumps)
 
@@ -62,6 +66,17 @@ def pressure(a: Tensor) -> Tensor:
 def darcy(a: Tensor) -> Tensor:
     """The pressure at 100 sensors."""
     return pressure(a).flatten()[SENSORS]
+
+
+def darcy_published(a: Tensor) -> Tensor:
+    """The pressure at 500 of 128 x 128 cells."""
+    return pressure(a).flatten()[PUBLISHED_SENSORS]
+
+
+def darcy_pairs(count: int, seed: int, size: int = SIZE) -> dict[str, np.ndarray]:
+    a = permeabilities(count, seed, size)
+    u = np.stack([pressure(torch.from_numpy(one)).numpy() for one in a])
+    return {"a": a.astype("f4"), "u": u.astype("f4")}
 
 
 def darcy_black_box(a: np.ndarray) -> np.ndarray:

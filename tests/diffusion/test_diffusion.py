@@ -11,6 +11,7 @@ from scipy import fft, integrate, stats
 from fdm.data.mixture import Mixture
 from fdm.diffusion.basis import KINDS, Basis, centres
 from fdm.diffusion.covariance import Covariance
+from fdm.diffusion.instant import Instant
 from fdm.diffusion.schedule import Schedule
 
 axes = st.lists(st.tuples(st.sampled_from(KINDS), st.integers(1, 9)), min_size=1, max_size=3)
@@ -113,12 +114,13 @@ def test_the_exact_steering_minimises_the_loss():
     for tau in 0.1, 1.0:
         z, exact = process.bridge(y, tau, eps), MIXTURE.steering(process)
         clocks = torch.full((len(y),), tau).double()
-        best = process.loss(exact(z, tau), y, clocks, eps)
+        target = (now := Instant(process, clocks)).bridge(y, eps)[1]
+        best = now.loss(exact(z, tau) - target)
         for wrong in (
             0.9 * exact(z, tau),
             1.1 * exact(z, tau),
             exact(z, 1.5 * tau),
             exact(z, tau) + 0.1,
         ):
-            excess = process.loss(wrong, y, clocks, eps) - best
+            excess = now.loss(wrong - target) - best
             assert excess.mean() > 4 * excess.std() / len(y) ** 0.5

@@ -12,6 +12,7 @@ from scipy import stats
 import fdm
 from fdm.diffusion.basis import Basis
 from fdm.diffusion.correlations import correlated_steering, fit_correlations
+from fdm.diffusion.instant import Instant
 from fdm.space.gaps import conditioned
 from fdm.space.marginal import Marginal, fit_marginal
 
@@ -95,7 +96,7 @@ def test_the_correlated_steering_is_that_of_its_dense_covariance(tau, each):
     estimate = z[:, 0] @ torch.linalg.solve(
         u[:, None] * whole * u + (sig**2).diag(), u[:, None] * whole
     )
-    force, found = correlated_steering(process, low, rest, z, clocks)
+    force, found = correlated_steering(Instant(process, clocks), low, rest, z)
     torch.testing.assert_close(
         (found[:, 0], force[:, 0]), (estimate, (estimate - u * z[:, 0]) / sig)
     )

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 import fdm
+from fdm.diffusion.instant import Instant
 from fdm.training.module import ForcedDiffusion
 
 
@@ -19,7 +20,9 @@ from fdm.training.module import ForcedDiffusion
 def test_single_precision_keeps_the_noise_exact_at_tiny_clocks(log_tau):
     process, tau = make_process([1.0], gamma=0).float(), float(np.exp(log_tau))
     assert float(process.scales(tau)[1]) == pytest.approx(np.sqrt(-np.expm1(-tau)), rel=1e-6, abs=0)
-    assert float(process.weights(tau)) == pytest.approx(tau / np.expm1(tau), rel=1e-5, abs=0)
+    assert float(Instant(process, tau).weights) == pytest.approx(
+        tau / np.expm1(tau), rel=1e-5, abs=0
+    )
 
 
 @given(st.floats(-12, 2.99))

@@ -22,6 +22,10 @@ def findings(model: Any) -> list[str]:
         lines.append(
             f"Domain: {1 - space.domain.float().mean():.0%} of the cells never have a value"
         )
+    if (shares := model.statistics.shares) is not None:
+        lines.append(
+            f"Kinds: the examples fall into {len(shares)} clusters, which guide the network"
+        )
     if space.gaps:
         lines.append(f"Gaps: {model.statistics.gaps:.2%} of the values are missing, and are drawn")
     for one in filter(None, space.marginals):
@@ -42,6 +46,9 @@ def summarize(trainer: Trainer, module: Any) -> None:
     layout, share = examples.layout, float(model.statistics.band_share)
     weights = sum(p.numel() * (1 + p.is_complex()) for p in model.parameters())
     ranks = f", on each of {trainer.world_size} ranks" * (trainer.world_size > 1)
+    first, *finer = model.steering.stages
+    bands = " and ".join(str(list(one.band)) for one in finer)
+    cascade = f", in stages: {list(first.band)} whole, and {bands} on crops" * bool(finer)
     lines = [
         *examples.notes,
         f"Examples: {len(examples.train):,} for training, {len(examples.validation):,} for "
@@ -49,7 +56,7 @@ def summarize(trainer: Trainer, module: Any) -> None:
         f"Grid: {list(layout.grid)} ({', '.join(layout.kinds)}); channels: {layout.channels}",
         *findings(model),
         f"Band: {list(model.space.band)} modes, which hold {share:.2%} of the variance",
-        f"Network: {type(model.steering.network).__name__} with {weights:,} weights",
+        f"Network: {type(first.network).__name__} with {weights:,} weights{cascade}",
         f"Device: {describe(module.device)}, in {'bfloat16' if module.bf16 else 'float32'}{ranks}",
     ]
     print("\n".join(lines), flush=True)
