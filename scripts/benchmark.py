@@ -1,9 +1,8 @@
 """Speed, memory and MNIST quality. Each subcommand prints what one run measured.
 
-It uses a GPU if there is one. `--root` is a folder with MNIST's idx files.
+It uses a GPU if there is one. `root` is a folder with MNIST's idx files, labels too.
 """
 
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ from benchmarks.cells import cells
 from benchmarks.detail import detail, mixed, published
 from benchmarks.drift import drift
 from benchmarks.files import files, lazy
+from benchmarks.interfaces import counts, interfaces
 from benchmarks.inverse import inverse
 from benchmarks.timing import GPU, clock, command, seconds
 from benchmarks.whole import area, texture, traces
@@ -50,10 +50,10 @@ def time_steps(config: str, steps: int, *options: str) -> tuple[float, object, o
     return float(np.median(warm)) / STRIDE, watch.module.to(model.device), model.data
 
 
-def speed(recipe: str = "configs/demo.yaml", root: Path | None = None) -> None:
+def speed(recipe: str = "configs/demo.yaml", root: Path | None = None, steps: int = 200) -> None:
     """The trainer against a bare loop and other paths, a fine grid against a coarse one, --help."""
     options = [f"--data.root={root}"] * bool(root)
-    step, module, data = time_steps(recipe, 200, *options)
+    step, module, data = time_steps(recipe, steps, *options)
     network, optimizer = module.steering.network, module.configure_optimizers()
     x = torch.randn(data.batch_size, VIEWS, *module.steering.grid, device=module.device)
     level = torch.rand(len(x), device=module.device)
@@ -69,7 +69,7 @@ def speed(recipe: str = "configs/demo.yaml", root: Path | None = None) -> None:
         for _ in range(STRIDE):
             bare()
 
-    loop = float(np.median([seconds(stride, 1) for _ in range(100 // STRIDE)])) / STRIDE
+    loop = float(np.median([seconds(stride, 1) for _ in range(steps // 2 // STRIDE)])) / STRIDE
     with FlopCounterMode(display=False) as counter:
         bare()
     print(f"Step: {1e3 * step:.1f} ms, bare loop {1e3 * loop:.1f} ms, ratio {step / loop:.2f}")
@@ -83,8 +83,8 @@ def speed(recipe: str = "configs/demo.yaml", root: Path | None = None) -> None:
     print(f"fdm --help: {min(command('--help')[0] for _ in range(3)):.2f} s")
     for change in "bf16=false", "compile=true":
         began = clock()
-        other = time_steps(recipe, 60, *options, f"--model.{change}")[0]
-        start = clock() - began - 60 * other
+        other = time_steps(recipe, steps // 2, *options, f"--model.{change}")[0]
+        start = clock() - began - steps // 2 * other
         print(f"{change}: {other / step:.2f} times the step, after {start:.0f} s of start-up")
 
 
@@ -92,32 +92,31 @@ def paper(
     ours: str = "configs/mnist.yaml",
     root: Path | None = None,
     batch_size: int = 32,
-    out: Path = Path("runs/benchmark"),
+    samples: int = SAMPLES,
 ) -> None:
-    """Our whole run and sampler, against the paper's network extrapolated from a few steps.
+    """Our training and sampler against the paper's network, both extrapolated from a few steps.
 
     The paper's batch is 32. A smaller one fits on a CPU, and understates its training time.
     """
-    if out.exists():
-        sys.exit(f"{out} exists, and a resumed run would seem too fast; choose another --out")
-    options = [f"--data.root={root}"] * bool(root)
-    training = command("fit", f"--config={ours}", *options, f"--trainer.default_root_dir={out}")[0]
-    draw = partial(fdm.load(out).sample, SAMPLES, grid=(64, 64), bf16=True)
-    rate = SAMPLES / seconds(draw)
-    print(f"{ours}: {training / 60:.1f} minutes, {rate:.4g} samples/s", flush=True)
-
-    config = "configs/paper/mnist.yaml"
-    planned = parse([f"--config={config}"])
-    step, module, _ = time_steps(config, 4 * STRIDE, *options, f"--data.batch_size={batch_size}")
-    count, steering = 256 if GPU else batch_size, module.model.steering.bind(bf16=True)
-    z = torch.randn(count, *module.model.process.c.shape, device=module.device)
-    # Only its network's passes are counted, in our precision, and without its Langevin steps.
-    their_rate = count / seconds(lambda: steering(z, 1.0)) / planned["sampler"].steps
-    their_training = step * planned["max_steps"]
-    print(f"{config}: {their_training / 60:,.0f} minutes, {their_rate:.4g} samples/s")
-    print(
-        f"Training: 1/{their_training / training:,.0f}. Sampling: {rate / their_rate:,.0f} times."
-    )
+    options, figures = [f"--data.root={root}"] * bool(root), []
+    for config, changes in (
+        (ours, []),
+        ("configs/paper/mnist.yaml", [f"--data.batch_size={batch_size}"]),
+    ):
+        planned = parse([f"--config={config}"])
+        step, module, _ = time_steps(config, 4 * STRIDE, *options, *changes)
+        model, bf16 = module.model, module.bf16
+        if config == ours:
+            taken = seconds(partial(model.sample, samples, grid=(64, 64), bf16=bf16))
+        else:  # only its network's passes count, in our precision and without its Langevin steps
+            z = torch.randn(min(samples, 256), *model.process.c.shape, device=module.device)
+            taken = seconds(partial(model.steering.bind(bf16=bf16), z, 1.0))
+            taken *= planned["sampler"].steps * samples / len(z)
+        figures.append(np.array([step * planned["max_steps"] / 60, taken]))
+        print(
+            f"{config}: {figures[-1][0]:,.1f} minutes, {samples / taken:.4g} samples/s", flush=True
+        )
+    print("Training: 1/{:,.0f}. Sampling: {:,.0f} times.".format(*figures[1] / figures[0]))
 
 
 def memory() -> None:
@@ -161,6 +160,6 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    speeds = [speed, paper, memory, files, lazy, area]
+    speeds = [interfaces, counts, speed, paper, memory, files, lazy, area]
     fields = [cells, texture, traces, detail, mixed, drift]
     auto_cli([quality, evaluations, race, sweep, inverse, published, *fields, *speeds])

@@ -1,9 +1,10 @@
-"""The MNIST-SDF experiments of benchmark.py, scored by the ResNet-18 feature distance."""
+"""The MNIST-SDF experiments of benchmark.py, scored by their texture and by their legibility."""
 
 import csv
 import itertools
 import math
 import sys
+from collections.abc import Iterable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from benchmarks.legibility import Reader
 from torch import Tensor
 
 import fdm
@@ -23,6 +25,7 @@ from fdm.networks import Shape, UNet
 from fdm.plotting.sample_report import subset
 from fdm.sampling import integrators
 from fdm.sampling.noise import Noise
+from fdm.training.devices import has_fast_bf16
 
 SAMPLES = 1000
 TUNING_SEED = 100  # so that no reported sample had a say in the defaults
@@ -62,20 +65,31 @@ class Blind(UNet):
         return super().forward(x * self.seen, level)
 
 
-def judge(root: Path | None, tuning: bool = False) -> FeatureDistance:
-    """The distance to the first 10,000 training digits, or for tuning to the last 10,000."""
-    train, test = (cached_distances(read_idx(MnistSdf(root=root).find(name))) for name in MD5)
-    distance = FeatureDistance("resnet18", [train[-10000:] if tuning else train[:10000]])
-    real = subset(train[:-10000] if tuning else test, SAMPLES)
-    print(f"Floor, {SAMPLES:,} other digits: {distance(real):.2f}", flush=True)
-    return distance
+class Judge:
+    """Distances to the first 10,000 training digits, or for tuning to the last 10,000."""
+
+    def __init__(self, root: Path, tuning: bool = False) -> None:
+        data = MnistSdf(root=root)
+        train, test = (cached_distances(read_idx(data.find(name))) for name in MD5)
+        reference = train[-10000:] if tuning else train[:10000]
+        self.distance = FeatureDistance("resnet18", [reference])
+        self.reader = Reader(train, next(root.glob("train-labels*")), reference)
+        real = subset(train[:-10000] if tuning else test, 3 * SAMPLES)
+        print(f"Floor, {SAMPLES:,} other digits: {self(np.split(real, 3))}", flush=True)
+
+    def __call__(self, draws: Iterable[np.ndarray]) -> str:
+        texture, shape, unsure = np.transpose([(self.distance(x), *self.reader(x)) for x in draws])
+        return (
+            f"ResNet-18 {summary(texture)}, classifier {summary(shape, 1)}, "
+            f"unreadable {summary(100 * unsure, 1)}%"
+        )
 
 
 def digits(model: Model, seed: int, **options: object) -> np.ndarray:
-    return model.sample(SAMPLES, seed=seed, bf16=True, **options)[:, None]
+    return model.sample(SAMPLES, seed=seed, bf16=has_fast_bf16(model.device), **options)[:, None]
 
 
-def summary(values: list[float], places: int = 2) -> str:
+def summary(values: np.ndarray | list[float], places: int = 2) -> str:
     """The mean, and its standard error if there are several."""
     error = np.std(values) / math.sqrt(max(1, len(values) - 1))
     return f"{np.mean(values):.{places}f}" + f" ± {error:.{places}f}" * (len(values) > 1)
@@ -101,13 +115,14 @@ def train(run: Path, steps: int, seed: int, options: list[str]) -> tuple[Model, 
     return fdm.load(run, trust=[__name__]), seconds, float(row["val/loss"])
 
 
-def quality(runs: list[Path], root: Path | None = None, seeds: int = 3) -> None:
-    """The distance of each run's samples."""
-    distance = judge(root)
+def quality(runs: list[Path], root: Path, seeds: int = 3, steps: tuple[int, ...] = ()) -> None:
+    """The scores of each run's samples, with its own steps or with each number of `steps`."""
+    judge = Judge(root)
     for run in runs:
         model = fdm.load(run)
-        scores = [distance(digits(model, seed)) for seed in range(seeds)]
-        print(f"{run}: {summary(scores)}", flush=True)
+        for count in steps or [model.sampler.steps]:
+            scores = judge(digits(model, seed, steps=count) for seed in range(seeds))
+            print(f"{run}, {count} steps: {scores}", flush=True)
 
 
 def peer_digits(model: Model, seed: int, *, name: str, count: int) -> np.ndarray:
@@ -115,7 +130,7 @@ def peer_digits(model: Model, seed: int, *, name: str, count: int) -> np.ndarray
     import azula.sample
     from peers import AzulaDenoiser
 
-    denoiser = AzulaDenoiser(model.process, model.steering.bind(bf16=True))
+    denoiser = AzulaDenoiser(model.process, model.steering.bind(bf16=has_fast_bf16(model.device)))
     steps = (count - 1) // (2 if name in ("Heun", "PC") else 1)
     sampler = getattr(azula.sample, f"{name}Sampler")(denoiser, steps=steps, silent=True)
     torch.manual_seed(seed)
@@ -126,47 +141,47 @@ def peer_digits(model: Model, seed: int, *, name: str, count: int) -> np.ndarray
 
 def evaluations(
     run: Path,
-    root: Path | None = None,
+    root: Path,
     counts: tuple[int, ...] = (4, 8, 16, 32, 250),
     samplers: tuple[str, ...] = SAMPLERS,
     seeds: int = 3,
 ) -> None:
     """Quality against network evaluations, beside those azula samplers that allow gamma > 0."""
-    distance, model = judge(root), fdm.load(run)
+    judge, model = Judge(root), fdm.load(run)
     for name in samplers:
         for count in counts:
             draw = partial(peer_digits, name=name, count=count)
             if name.islower():
                 draw = partial(digits, integrator=name, steps=count)
-            scores = [distance(draw(model, seed)) for seed in range(seeds)]
-            print(f"{name}, {count} evaluations: {summary(scores)}", flush=True)
+            scores = judge(draw(model, seed) for seed in range(seeds))
+            print(f"{name}, {count} evaluations: {scores}", flush=True)
 
 
 def race(
+    root: Path,
     ours: tuple[int, ...] = (700, 900, 1100),
     paper: tuple[int, ...] = (6000, 9000),
-    root: Path | None = None,
     seeds: int = 2,
     out: Path = Path("runs/race"),
 ) -> None:
     """The demo against the paper's process and sampler, with one training for each step count."""
-    distance = judge(root)
+    judge = Judge(root)
     for name, budgets, options in ("fdm", ours, []), ("paper", paper, PAPER):
         for steps, seed in itertools.product(budgets, range(seeds)):
             model, seconds, _ = train(out / name, steps, seed, options)
-            score = distance(digits(model, seed))
-            print(f"{name}, seed {seed}: {steps} steps in {seconds:.0f} s, {score:.2f}", flush=True)
+            score = judge([digits(model, seed)])
+            print(f"{name}, seed {seed}: {steps} steps in {seconds:.0f} s, {score}", flush=True)
 
 
 def sweep(
     steps: int,
-    root: Path | None = None,
+    root: Path,
     seeds: int = 2,
     changes: tuple[str, ...] = tuple(CHANGES),
     out: Path = Path("runs/sweep"),
 ) -> None:
     """One change at a time from the demo's defaults, on digits that no other score uses."""
-    distance, usual = judge(root, tuning=True), Process.training_clock
+    judge, usual = Judge(root, tuning=True), Process.training_clock
     for name in changes:
 
         def clock(process: Process, q: Tensor, _: str, name: str = name) -> Tensor:
@@ -179,5 +194,5 @@ def sweep(
         loss = f", validation loss {summary([run[2] for run in runs], 4)}" * same
         for power in [integrators.POWER, *[7, 50] * (name == "defaults")]:
             with mock.patch.object(integrators, "POWER", power):
-                scores = [distance(digits(run[0], TUNING_SEED + k)) for k, run in enumerate(runs)]
-            print(f"{name}, steps uniform in tau^(1/{power}): {summary(scores)}{loss}", flush=True)
+                scores = judge(digits(run[0], TUNING_SEED + k) for k, run in enumerate(runs))
+            print(f"{name}, steps uniform in tau^(1/{power}): {scores}{loss}", flush=True)

@@ -143,6 +143,7 @@ class FieldData(LightningDataModule, metaclass=Remembering):
             ranks=trainer.world_size,
             seed=getattr(trainer.lightning_module, "seed", 0),
             workers=self.num_workers,
+            device=None if (device := trainer.strategy.root_device).type == "cpu" else device,
             done=lambda: 0 if trainer.overfit_batches else trainer.global_step * accumulate,
         )
 

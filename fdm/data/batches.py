@@ -4,7 +4,7 @@ import itertools
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from fdm.resources import STOP_SIGNALS
 from fdm.space.layout import Stack
+
+RESIDENT = 2**30  # bytes of a split that a GPU keeps
 
 
 class Batch(NamedTuple):
@@ -25,6 +27,19 @@ class Batch(NamedTuple):
     coarse: Any = ()  # as many examples again, on each coarser grid
 
 
+class Resident:
+    def __init__(self, values: np.ndarray, device: torch.device) -> None:
+        self.values = torch.tensor(values, device=device)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, indices: np.ndarray) -> torch.Tensor:
+        rows = torch.from_numpy(indices)
+        rows = rows.pin_memory() if self.values.is_cuda else rows
+        return self.values[rows.to(self.values.device, non_blocking=True)]
+
+
 @dataclass
 class Split(Dataset):
     fields: Stack
@@ -34,6 +49,16 @@ class Split(Dataset):
 
     def __len__(self) -> int:
         return len(self.fields)
+
+    def on(self, device: torch.device) -> "Split | None":
+        """A copy that stays on the device, if it is small."""
+        stacks, one = (self.fields, self.conditions), np.arange(1)
+        size = len(self) * sum(stack[one].nbytes for stack in stacks if stack is not None)
+        if self.coarse or size > RESIDENT:
+            return None
+        everything = np.arange(len(self))
+        kept: list[Any] = [x if x is None else Resident(x[everything], device) for x in stacks]
+        return Split(*kept, corners=self.corners)
 
     def __getitem__(self, key: tuple[np.ndarray, bool, int]) -> Batch:
         indices, counted, number = key
@@ -66,20 +91,25 @@ class Batches:
     workers: int = 0
     done: Callable[[], int] = int
     counted: float = np.inf
+    device: torch.device | None = None  # one that keeps a small split
 
     def __len__(self) -> int:
         if self.length is None:
             raise TypeError("the stream is endless")
         return self.length
 
+    @cached_property
+    def resident(self) -> Split | None:
+        return self.split.on(self.device) if self.device else None
+
     def __iter__(self) -> Iterator[Batch]:
         loader = DataLoader(
-            self.split,
+            self.resident or self.split,
             batch_size=None,
             sampler=itertools.islice(self._keys(self.done()), self.length),
-            num_workers=self.workers,
+            num_workers=0 if self.resident else self.workers,
             worker_init_fn=_ignore_signals,
-            pin_memory=torch.cuda.is_available(),
+            pin_memory=torch.cuda.is_available() and not self.resident,
             generator=torch.Generator(),  # leaves the global stream alone
         )
         yield from loader

@@ -17,9 +17,14 @@ from fdm.diffusion.instant import Instant
 from fdm.diffusion.process import Process, Steering
 from fdm.diffusion.steering import LearnedSteering, Shape
 
-CROP = {1: 1024, 2: 48, 3: 16}  # cells on an axis, by the number of axes
+CROP = {1: 1024, 2: 32, 3: 16}  # cells on an axis, by the number of axes
 MARGIN = 4  # cells past each edge, where the series wraps around or is mirrored
 UNIT = 8  # cells; the network halves a crop at most three times
+
+
+def common_pace(c: Tensor) -> Tensor:
+    """All channels emerge with the roughest, or a smooth one would wait for the last stage."""
+    return c.amax(0, keepdim=True).expand_as(c).contiguous()
 
 
 class Detail(LearnedSteering):

@@ -6,6 +6,8 @@ Woodbury's identity gives, and averaged with the probability of each Gaussian gi
     xhat = mean + S u a        F = sig (xhat - u a)
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -35,6 +37,12 @@ class Gaussians(nn.Module):
         buffers = {"shares": shares, "centres": centres, "factors": factors, "rest": rest}
         for name, value in buffers.items():
             self.register_buffer(name, value, persistent=False)
+
+    def draw(self, uniform: Tensor, normal: Callable[[Sequence[int]], Tensor]) -> Tensor:
+        chosen = torch.bucketize(uniform.to(self.shares), self.shares.cumsum(0)[:-1])
+        shared = (normal([1, self.factors.shape[1]]) @ self.factors[chosen]).view(-1, *self.low)
+        own = self.rest.sqrt() * normal(self.rest.shape)
+        return self.centres[chosen] + own + resize(shared, self.rest.shape)
 
     def forward(self, z: Tensor, now: Instant) -> tuple[Tensor, Tensor]:
         """F and xhat."""

@@ -31,9 +31,13 @@ KNOTS = 8192
 
 
 class Process(nn.Module):
-    """The process with reference spectrum `c`, for whitened data of this mean and variance."""
+    """The process with reference spectrum `c`, for whitened data of this mean and variance.
+
+    The rates follow `pace`, if that is another spectrum than c.
+    """
 
     c: Tensor
+    pace: Tensor
     lam: Tensor
     mean: Tensor
     variance: Tensor
@@ -48,13 +52,16 @@ class Process(nn.Module):
         mean: Tensor | None = None,
         variance: Tensor | None = None,
         tau_min: float | None = None,
+        pace: Tensor | None = None,
     ) -> None:
         super().__init__()
         require(0 <= gamma <= 1, f"gamma is {gamma}; it must lie in [0, 1]")
         self.gamma, self.schedule, self.tau_max = gamma, schedule, schedule.end
+        pace = c if pace is None else pace
         buffers = {
             "c": c,
-            "lam": (c / c.max()) ** -gamma,
+            "pace": pace,
+            "lam": (pace / pace.max()) ** -gamma,
             "mean": torch.zeros_like(c) if mean is None else mean,
             "variance": torch.ones_like(c) if variance is None else variance.clamp(MIN_VARIANCE),
         }

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fdm.diffusion.basis import Basis, corner
-from fdm.diffusion.covariance import FLOOR
 from fdm.diffusion.process import EMERGED, FAINT
 from fdm.diffusion.steering import working_size
 
@@ -83,9 +82,8 @@ def choose_stages(c: Tensor, kinds: tuple[str, ...], gamma: float) -> list[list[
 
 
 def last_clock(c: Tensor, gamma: float) -> float:
-    """Where the typical mode of the smoothest channel has emerged."""
-    typical = c.flatten(1).median(1).values / c.max()
-    return EMERGED * float(typical[c.flatten(1).amax(1) > 2 * FLOOR * c.max()].min()) ** gamma
+    """Where the typical mode has emerged, however smooth the data."""
+    return EMERGED * float(c.amax(0).median() / c.max()) ** gamma
 
 
 def smoothed(power: Tensor) -> Tensor:

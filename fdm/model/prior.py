@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fdm.classes import import_class, import_named, plain, require_stored
 from fdm.diffusion.basis import corner
-from fdm.diffusion.cascade import Cascade, Detail
+from fdm.diffusion.cascade import Cascade, Detail, common_pace
 from fdm.diffusion.correlations import Gaussians
 from fdm.diffusion.drift import Drift, require_sound
 from fdm.diffusion.mixture import GaussianMixture
@@ -55,7 +55,8 @@ class Prior(nn.Module):
         self.memory: dict[str, tuple] = {}
         self.space = Space(layout, statistics)
         self.process = Process(
-            self.space.c[corner(self.space.band)].contiguous(),
+            c := self.space.c[corner(self.space.band)].contiguous(),
+            pace=common_pace(c) if statistics.stages else None,
             gamma=settings.gamma,
             schedule=settings.schedule,
             mean=statistics.data_mean,
@@ -151,7 +152,8 @@ class Prior(nn.Module):
         noise = Noise(keys, device=self.device)
         z = noise.normal(self.space.c.shape)  # modes above the band follow the reference
         steering = self.steering.bind(given.context, bf16=sampler.bf16)
-        z[corner(self.space.band)] = sampler.draw(
-            self.process, steering, self.start, noise, self.drift(given)
-        )
+        sampler, process = sampler.drifting(self.drift(given)), self.process
+        if self.start and self.statistics.shares is not None and not self.statistics.stages:
+            sampler, process = sampler.hurried(process, self.steering.gaussians)
+        z[corner(self.space.band)] = sampler.draw(process, steering, self.start, noise)
         return z

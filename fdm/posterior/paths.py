@@ -103,6 +103,7 @@ def with_tail(source: Source, c: Tensor) -> Source:
         mean=joined(band.mean, torch.zeros_like(c)),
         variance=joined(band.variance, torch.ones_like(c)),
         tau_min=band.tau_min,
+        pace=joined(band.pace, c.clamp(min=float(band.pace.median()))),
     )
 
     def steering(z: Tensor, tau: float) -> Tensor:

@@ -149,6 +149,8 @@ def integrate(
 ) -> Tensor:
     """One evaluation of the steering for each step."""
     stepper = (NAMED[integrator] if isinstance(integrator, str) else integrator)(process)
+    if type(stepper) is Multistep:
+        noise.reserve(sum(tau > 0 for tau in clocks[1:]), z.shape[1:])
     for tau0, tau1 in itertools.pairwise(clocks):
         z = stepper.step(z, steering(z, tau0), tau0, tau1, noise)
     return z

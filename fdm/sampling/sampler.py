@@ -1,14 +1,15 @@
 """Draw from the forced process: a start, Langevin, and an integrator."""
 
+import copy
 import math
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from fdm.classes import require_stored
+from fdm.diffusion.correlations import Gaussians
 from fdm.diffusion.drift import Drift
 from fdm.diffusion.mixture import GaussianMixture
 from fdm.diffusion.process import Process, Steering
@@ -25,7 +26,11 @@ from fdm.sampling.integrators import (
 )
 from fdm.sampling.noise import Noise
 
-FEW_STEPS = 24
+FEW_STEPS, FEW_LATE_STEPS = 24, 16
+GIVEN_MODES, EARLIER = (
+    12,
+    4.0,
+)  # a hurried sampler starts after these, and ends at this many tau_min
 LANGEVIN_STEPS = 50
 REMEMBERED = 0.05  # with less signal than this at the clock's end, the start needs no Langevin
 
@@ -69,29 +74,39 @@ class Sampler:
             require(callable(value) or value in known, f"`{name}` is {value!r}, not one of {known}")
 
     def draw(
-        self,
-        process: Process,
-        steering: Steering,
-        fitted: GaussianMixture | None,
-        noise: Noise,
-        drift: Drift | None = None,
+        self, process: Process, steering: Steering, fitted: GaussianMixture | None, noise: Noise
     ) -> Tensor:
         """Whitened samples on the band, one for each row of `noise`."""
-        z, stepper = (
-            self.begin(process, steering, fitted, noise),
-            partial(self.stepper, drift=drift),
-        )
-        return require_finite(integrate(process, steering, z, self.clocks(process), noise, stepper))
+        z = self.begin(process, steering, fitted, noise)
+        clocks = self.clocks(process)
+        return require_finite(integrate(process, steering, z, clocks, noise, self.stepper))
 
-    def stepper(self, process: Process, drift: Drift | None = None) -> Stepper:
-        chosen = self.integrator or (
-            "flow" if self.steps < FEW_STEPS and not drift else "multistep"
-        )
-        require(
-            not (drift and chosen == "flow"), "a model with a `drift` has no flow; use multistep"
-        )
-        stepper = (NAMED[chosen] if isinstance(chosen, str) else chosen)(process)
-        return Drifting(stepper, drift) if drift else stepper
+    def stepper(self, process: Process) -> Stepper:
+        chosen = self.integrator or ("flow" if self.steps < FEW_STEPS else "multistep")
+        return (NAMED[chosen] if isinstance(chosen, str) else chosen)(process)
+
+    def hurried(self, process: Process, clusters: Gaussians) -> tuple["Sampler", Process]:
+        """Few steps are not spent on the first modes, which these clusters already give."""
+        if self.steps >= FEW_STEPS or self != Sampler(steps=self.steps, bf16=self.bf16):
+            return self, process
+        late, rates = copy.copy(process), process.lam.flatten()
+        late.tau_max = 1 / float(rates.kthvalue(min(GIVEN_MODES, len(rates))).values)
+        late.tau_min = min(EARLIER * process.tau_min, late.tau_max / 2)
+
+        def start(process: Process, noise: Noise) -> Tensor:
+            y = clusters.draw(noise.uniform(), noise.normal)
+            return process.bridge(y, process.tau_max, noise.normal(y.shape[1:]))
+
+        integrator: Name = "flow" if self.steps < FEW_LATE_STEPS else "multistep"
+        return replace(self, start=start, langevin=0, integrator=integrator), late
+
+    def drifting(self, drift: Drift | None) -> "Sampler":
+        """This sampler, for a reference that has the drift."""
+        if drift is None:
+            return self
+        require(self.integrator != "flow", "a model with a `drift` has no flow; use multistep")
+        plain = replace(self, integrator=self.integrator or "multistep")
+        return replace(self, integrator=lambda process: Drifting(plain.stepper(process), drift))
 
     def begin(
         self, process: Process, steering: Steering, fitted: GaussianMixture | None, noise: Noise

@@ -68,19 +68,22 @@ class Born:
         self.sources[:, 0, 1] = ((torch.arange(survey.shots) + 0.5) * width / survey.shots).long()
         self.receivers = torch.zeros(survey.shots, width, 2, dtype=torch.long)
         self.receivers[..., 1] = torch.arange(width)
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
     def __call__(self, perturbation: Tensor) -> Tensor:
+        """It runs on a GPU if there is one. The records are where the perturbation is."""
+        device = self.device
         return self.propagate(
-            self.background,
+            self.background.to(device),
             [self.survey.dz, self.survey.dx],
             self.dt,
-            dv=torch.nn.functional.pad(perturbation, (1, 1, STANDOFF, 1)),
-            source_amplitudes=self.wavelet.expand(self.survey.shots, 1, -1),
-            source_locations=self.sources,
-            sc_receiver_locations=self.receivers,
+            dv=torch.nn.functional.pad(perturbation.to(device), (1, 1, STANDOFF, 1)),
+            source_amplitudes=self.wavelet.to(device).expand(self.survey.shots, 1, -1),
+            source_locations=self.sources.to(device),
+            sc_receiver_locations=self.receivers.to(device),
             pml_width=ABSORBING,
             pml_freq=self.survey.frequency,
-        ).sc_receiver_amplitudes
+        ).sc_receiver_amplitudes.to(perturbation.device)
 
     def noise(self, generator: torch.Generator) -> Tensor:
         """Gaussian records of unit variance with the wavelet's spectrum."""

@@ -58,7 +58,7 @@ def simulate(
         like: Another file of pairs. Copy its patch, survey, amplitude and noise, and write only
             `held_out` test pairs: a test of that file's model on new geology.
         seed: Chooses the patches and the noise.
-        workers: Processes. By default every core, if the job is long enough to gain.
+        workers: Processes. By default one with a GPU, and else every core if the job is long.
     """
     require(min(pairs, held_out) >= 1, "`pairs` and `held_out` must be at least 1")
     require(0 <= noise < math.inf, f"`noise` is {noise}; it must be zero or positive")
@@ -116,7 +116,13 @@ def simulate(
             fixed = {"split": split, "corner": patches.corners}
             allocate(partial, shapes, "float32", fixed, recipe=json.dumps(recipe))
         pair = functools.partial(_pair, born, _recipe(partial), rms, seed)
-        fill(partial, pair, read, len(patches), workers)
+        fill(
+            partial,
+            pair,
+            read,
+            len(patches),
+            workers or (1 if born.device.type == "cuda" else None),
+        )
         partial.replace(out)
     train, validation, test = np.bincount(split, minlength=3)
     print(f"{out} holds {train:,} training, {validation:,} validation and {test:,} test pairs")

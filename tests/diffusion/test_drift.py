@@ -107,9 +107,8 @@ def test_drift_and_steering_together_end_on_the_data(modes):
     data = known.data.draw(source.uniform(), source.normal([1, modes]))
 
     def error(drift):
-        z = Sampler(start="reference").draw(
-            known.process, known.steering, None, noise(count), drift
-        )
+        sampler = Sampler(start="reference").drifting(drift)
+        z = sampler.draw(known.process, known.steering, None, noise(count))
         ours, theirs = (torch.cat([x, x**2, (x < -0.3).double()], 1).flatten(1) for x in (z, data))
         return float(((ours.mean(0) - theirs.mean(0)) / theirs.std(0)).abs().max()) * count**0.5
 

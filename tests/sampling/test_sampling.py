@@ -7,6 +7,7 @@ from helpers import gaussian_misfit, make_mixture, make_process, noise, tensor
 
 from fdm.diffusion.mixture import MIN_MEMBERS, fit_mixture
 from fdm.errors import FdmError
+from fdm.sampling import noise as noises
 from fdm.sampling.integrators import integrate, power_grid
 from fdm.sampling.sampler import Sampler, langevin
 
@@ -128,3 +129,13 @@ def test_the_default_integrator_follows_the_step_count(steps, integrator):
         for name in (None, integrator)
     ]
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("room", [1, 50, 10**6])
+def test_noise_that_is_drawn_ahead_is_the_same_noise(room, monkeypatch):
+    monkeypatch.setattr(noises, "AHEAD", room)
+    plain, ahead = (noises.Noise([[k] for k in range(11)], rows=2) for _ in range(2))
+    ahead.reserve(5, [1])
+    for _ in range(6):
+        assert torch.equal(plain.normal([1]), ahead.normal([1]))
+    assert torch.equal(plain.uniform(), ahead.uniform())

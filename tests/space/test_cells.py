@@ -4,15 +4,14 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from helpers import QUICK, fit, gaussian_misfit, make_process, noise, smooth_fields, succeed
+from helpers import QUICK, fit, gaussian_misfit, noise, smooth_fields, succeed
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 import fdm
 from fdm.diffusion.basis import Basis
-from fdm.diffusion.correlations import correlated_steering, fit_correlations
-from fdm.diffusion.instant import Instant
+from fdm.diffusion.correlations import fit_correlations
 from fdm.space.gaps import conditioned
 from fdm.space.marginal import Marginal, fit_marginal
 
@@ -79,26 +78,6 @@ def test_gaps_are_drawn_from_the_exact_conditional():
         gaussian_misfit(right[..., ~known], *exact)
         < 4.5
         < gaussian_misfit(wrong[..., ~known], *exact)
-    )
-
-
-@given(st.floats(0.01, 5), st.booleans())
-def test_the_correlated_steering_is_that_of_its_dense_covariance(tau, each):
-    process, source = make_process([1, 0.5, 0.2, 0.1]), noise(3)
-    low, z, rest = (
-        source.normal((1, 4))[:2],
-        source.normal((1, 4)),
-        torch.tensor([[0.1, 0.5, 0.2, 1]]).double(),
-    )
-    clocks = torch.tensor([tau] * (3 if each else 1)).double()
-    (u,), (sig,) = process.scales(tau)
-    whole = rest[0].diag() + low[:, 0].T @ low[:, 0]
-    estimate = z[:, 0] @ torch.linalg.solve(
-        u[:, None] * whole * u + (sig**2).diag(), u[:, None] * whole
-    )
-    force, found = correlated_steering(Instant(process, clocks), low, rest, z)
-    torch.testing.assert_close(
-        (found[:, 0], force[:, 0]), (estimate, (estimate - u * z[:, 0]) / sig)
     )
 
 

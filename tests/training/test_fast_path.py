@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 import fdm
+from fdm.data.batches import Batches, Split
 from fdm.diffusion.instant import Instant
 from fdm.training.module import ForcedDiffusion
 
@@ -71,3 +72,13 @@ def test_a_training_step_reads_no_value_back(run, widest):
         module.optimizer_step(0, 0, optimizer, loss.backward)
         with pytest.raises(RuntimeError, match="local_scalar_dense"):
             loss.item()
+
+
+def test_a_split_that_stays_on_the_device_gives_the_same_batches():
+    split = Split(smooth_fields(20, (1, 5)), smooth_fields(20, (2, 5), 1))
+    read, kept = (
+        Batches(split=split, batch_size=8, length=4, rank=1, ranks=2, device=device)
+        for device in (None, torch.device("cpu"))
+    )
+    assert kept.resident and not read.resident
+    torch.testing.assert_close([one[:2] for one in read], [one[:2] for one in kept], rtol=0, atol=0)

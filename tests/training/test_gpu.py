@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import fit
+from helpers import fit, smooth_fields
 
 import fdm
 
@@ -26,8 +26,10 @@ def test_a_model_trained_through_nccl_samples_alike_on_both(network, fields_file
     observed[7:] = np.nan
     plain, fast = model.sample(8), model.sample(8, bf16=True)
     posterior = model.sample(2, observed=observed, noise=0.1)
+    wide = model.sample(2, extent=(30, 40))
     model = fdm.load(tmp_path).cpu()
     np.testing.assert_allclose(posterior, model.sample(2, observed=observed, noise=0.1), atol=0.05)
+    np.testing.assert_allclose(wide, model.sample(2, extent=(30, 40)), atol=0.02)
     on_cpu = model.sample(8)
     np.testing.assert_allclose(plain, on_cpu, atol=0.01)
     np.testing.assert_allclose(fast, plain, atol=0.1)
@@ -36,3 +38,16 @@ def test_a_model_trained_through_nccl_samples_alike_on_both(network, fields_file
     effect = np.std(model.sample(8) - on_cpu)  # all that the network adds to a Gaussian
     assert np.std(plain - on_cpu) < 0.02 * effect
     assert np.std(fast - on_cpu) < 0.1 * effect
+
+
+@pytest.mark.parametrize(
+    ("count", "grid", "options"),
+    [(64, (96, 96), {"band": [96, 96]}), (2000, (24,), {}), (64, (8, 8), {"drift": torch.tanh})],
+    ids=["stages", "clusters", "drift"],
+)
+def test_every_kind_of_steering_trains_there_and_samples_alike(count, grid, options):
+    fields = smooth_fields(count, grid) + 4 * smooth_fields(4, grid, 1).repeat(count // 4, 0)
+    model = fdm.fit(fields, split="random", max_steps=20, **options)
+    assert model.device.type == "cuda"
+    there = model.sample(4, steps=16)
+    np.testing.assert_allclose(there, model.cpu().sample(4, steps=16), atol=0.05)
