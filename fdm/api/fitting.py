@@ -266,7 +266,9 @@ def _quiet() -> Iterator[None]:
 
 
 def _result(module: ForcedDiffusion, data: FieldData, checkpoint: dict, options: dict) -> Model:
-    model = restore(checkpoint, None, **module.objects())
+    objects = module.objects()
+    named = [one.rpartition(".")[0] for one in objects.values() if isinstance(one, str)]
+    model = restore(checkpoint, named, **objects)
     model.data = data
     if module._trainer:
         return model.to(module.trainer.strategy.root_device)

@@ -1,9 +1,11 @@
 """More training examples, from files that hold the same domain on coarser grids."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import scipy
 import torch
 
 from fdm.data.base import Examples
@@ -20,7 +22,7 @@ from fdm.space.axis import Axis
 from fdm.space.coarse import nearest
 from fdm.space.layout import Layout, Stack
 
-TWIN = 0.5  # of the squared distance to the third nearest coarse example
+TWIN = 0.5  # of the squared distance to the third nearest coarse example that is no neighbour
 
 
 def read_coarse(source: Input, layout: Layout, example_axis: Choice) -> list[Rows]:
@@ -46,24 +48,25 @@ def read_coarse(source: Input, layout: Layout, example_axis: Choice) -> list[Row
     return sorted(found, key=lambda rows: -rows.layout.size)
 
 
-def twins(coarse: Rows, held_out: Stack) -> np.ndarray:
-    """Coarse examples that are held-out ones on another grid."""
+def twins(coarse: Rows, held_out: Stack, memory: int) -> np.ndarray:
+    """Coarse examples that are held-out ones on another grid, and their neighbours in a series."""
 
-    def flat(fields: np.ndarray) -> torch.Tensor:
-        return (
-            nearest(torch.from_numpy(fields).double(), coarse.layout.grid).nan_to_num().flatten(2)
-        )
+    def flat(stack: Stack) -> Iterator[torch.Tensor]:
+        for part in np.array_split(np.arange(len(stack)), 1 + len(stack) // 64):
+            yield nearest(torch.from_numpy(stack[part]).double(), coarse.layout.grid).flatten(2)
 
-    def parts(stack: Stack) -> list[np.ndarray]:
-        return np.array_split(np.arange(len(stack)), 1 + len(stack) // 64)
+    theirs = torch.cat([*flat(held_out)])
+    shared = (theirs[0] + next(flat(coarse))[0]).isfinite()  # two grids differ along a coast
+    mean = theirs.nanmean((0, 2), keepdim=True)
+    unit = (theirs - mean).square().nanmean((0, 2), keepdim=True).sqrt()
 
-    theirs = torch.cat([flat(held_out[part]) for part in parts(held_out)])
-    unit = theirs.std((0, 2), keepdim=True).clamp(min=1e-300)
-    theirs = (theirs / unit).flatten(1)
-    gaps = [torch.cdist(theirs, (flat(coarse[part]) / unit).flatten(1)) for part in parts(coarse)]
-    squares = torch.cat(gaps, 1).square()
-    third = squares.topk(min(3, len(coarse)), largest=False).values[:, -1:]
-    return (squares <= TWIN * third).any(0).nonzero()[:, 0].numpy()
+    def scaled(x: torch.Tensor) -> torch.Tensor:
+        return ((x - mean) / unit).nan_to_num(0, 0, 0)[:, shared]
+
+    squares = torch.cat([torch.cdist(scaled(theirs), scaled(x)) for x in flat(coarse)], 1).square()
+    other = squares.kthvalue(min(3 + 2 * memory, len(coarse)), keepdim=True).values
+    found = (squares <= TWIN * other).any(0).numpy()
+    return np.flatnonzero(scipy.ndimage.maximum_filter1d(found, 2 * memory + 1, mode="constant"))
 
 
 def with_coarse(examples: Examples, source: Input, example_axis: Choice, marks: bool) -> Examples:
@@ -74,8 +77,13 @@ def with_coarse(examples: Examples, source: Input, example_axis: Choice, marks: 
             require_no_marks(Split(rows))
         gaps = gaps_of(rows)
         require(not (gaps and gaps.share), f"{rows.arrays[0]} has gaps that move; fill them first")
+        require(
+            examples.gaps or not gaps, f"{rows.arrays[0]} lacks cells that the fine examples have"
+        )
         alike = [
-            twins(rows, one.fields) for one in (examples.validation, examples.test) if len(one)
+            twins(rows, one.fields, examples.memory)
+            for one in (examples.validation, examples.test)
+            if len(one)
         ]
         rows.indices = np.delete(rows.indices, same := np.unique(np.concatenate(alike)))
         notes += [*describe(rows.arrays), f"{len(rows):,} coarse examples train too"]

@@ -17,7 +17,7 @@ from fdm.diffusion.instant import Instant
 from fdm.diffusion.process import Process, Steering
 from fdm.diffusion.steering import LearnedSteering, Shape
 
-CROP = {1: 1024, 2: 32, 3: 16}  # cells on an axis, by the number of axes
+CROP = {2: 32, 3: 16}  # cells on an axis, by the number of axes; one axis never needs stages
 MARGIN = 4  # cells past each edge, where the series wraps around or is mirrored
 UNIT = 8  # cells; the network halves a crop at most three times
 

@@ -83,9 +83,11 @@ class Drift:
             logs += many._log_weight(*states[-2:], tau1, tau0)
         return torch.stack(states).unflatten(1, (paths, -1)), logs.view(paths, -1).softmax(0)
 
+    @torch.inference_mode(False)  # in which Lightning validates
     @torch.enable_grad()
     def _path_term(self, path: Tensor, clocks: Tensor, sig: Tensor) -> Tensor:
         """The gradient of log W as the state at the last clock moves, and its bridge along."""
+        path, clocks, sig = (one.clone() for one in (path, clocks, sig))
         shift, scales = torch.zeros_like(path[0], requires_grad=True), self.process.scales
         moved = [
             z + scales(clocks[-1] - tau)[0] * (scales(tau)[1] / sig) ** 2 * shift

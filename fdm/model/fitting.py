@@ -22,7 +22,7 @@ from fdm.model.settings import Settings
 from fdm.resources import require_memory
 from fdm.sampling.noise import seeded
 from fdm.space import numbers
-from fdm.space.coarse import coarse_coefficients, with_borrowed_detail
+from fdm.space.coarse import coarse_coefficients, require_alike, with_borrowed_detail
 from fdm.space.familiar import fit_familiar
 from fdm.space.gaps import Gaps, conditioned, smooth_fill
 from fdm.space.layout import MAX_AXIS, Layout, Stack, spread_out
@@ -63,6 +63,11 @@ def _gathered(stack: Stack, indices: np.ndarray, size: int) -> Tensor:
     for target, part in zip(whole.split([*map(len, parts)]), parts, strict=True):
         target.copy_(torch.from_numpy(stack[part]))
     return whole
+
+
+def _distinct(values: Tensor) -> np.ndarray:
+    marks = [hash(one.numpy().tobytes()) for one in values]
+    return np.sort(np.unique(marks, return_index=True)[1])
 
 
 def _with_gaps_drawn(basis: Basis, x: Tensor, known: Tensor) -> Tensor:
@@ -192,8 +197,7 @@ def fit_statistics(
     else:
         unit = values.new_ones(layout.channels, *[1] * len(grid))
         found = {"offset": 0 * unit, "scale": scale * unit}
-    marks = [hash(one.numpy().tobytes()) for one in values]
-    distinct = np.sort(np.unique(marks, return_index=True)[1])
+    distinct, some = _distinct(values), values[spread_out(len(values), 64)]
     marginals = [Marginal(**one) if one else None for one in found.get("marginals", ())]
 
     def standard(fields: Tensor) -> Tensor:
@@ -214,10 +218,12 @@ def fit_statistics(
     require(x.var(0).sum() > 0, "all training examples are equal, so there is nothing to learn")
     for stack in coarse:
         more = _gathered(stack, spread_out(len(stack), examples_needed(layout.size)), layout.size)
+        distinct = np.r_[distinct, len(x) + _distinct(more)]
+        if any(marginals):
+            require_alike(standard, some, more[spread_out(len(more), 256)])
         more = torch.cat(
             [coarse_coefficients(basis, standard, one, grid) for one in more.split(64)]
         )
-        distinct = np.r_[distinct, len(x) + np.arange(len(more))]
         x = torch.cat([x, with_borrowed_detail(more, x)])
     variance, staged = x.var(0), _may_cascade(settings, layout, found)
     band = list(settings.band or choose_band(basis, x, staged))

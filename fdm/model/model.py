@@ -228,6 +228,7 @@ class Model(Prior):
             "statistics": {k: v for k, v in vars(self.statistics).items() if v is not None},
             "sampler": plain(self.sampler),
             "instrument": self.instrument and asdict(self.instrument),
+            "drift": self.drift_probe(),
             **self.origin,
         }
 
@@ -269,6 +270,10 @@ def rebuild(
             sampler=built(type(sampler), vars(sampler) | changes),
             trust=trust,
         )
+    require(
+        (probe := model.drift_probe()) is None or torch.allclose(probe, saved["drift"], atol=1e-3),
+        "this `drift` gives other values than the one that the model was trained with",
+    )
     model.origin = {name: saved[name] for name in ("recipe", "data", "files")}
     model.instrument = saved["instrument"] and Instrument.from_dict(saved["instrument"])
     return model.requires_grad_(False).eval()

@@ -25,9 +25,11 @@ from fdm.space.space import Given, Space
 from fdm.space.statistics import Statistics
 
 Made = TypeVar("Made")
+PROBED = 256
 
 
 def _on_batch(function: Callable, layout: Layout, fields: Tensor) -> Tensor:
+    function = function.to(fields.device) if isinstance(function, nn.Module) else function
     found, wanted = torch.vmap(function)(layout.to_file(fields)), layout.shape()
     require(
         isinstance(found, Tensor) and found.shape[1:] == wanted and found.is_floating_point(),
@@ -92,6 +94,11 @@ class Prior(nn.Module):
         batched = partial(_on_batch, function, self.layout)
         require_sound(batched, (self.layout.channels, *self.layout.grid))
         return batched
+
+    def drift_probe(self) -> Tensor | None:
+        """A few of its values, by which a checkpoint knows the function again."""
+        x = 2 * Noise([[0]], rows=8).normal((self.layout.channels, *self.layout.grid))
+        return self.reaction(x).detach().flatten()[:PROBED].clone() if self.reaction else None
 
     def drift(self, given: Given) -> Drift | None:
         mean, basis = given.mean[corner(self.space.band)], self.space.basis

@@ -31,6 +31,7 @@ GIVEN_MODES, EARLIER = (
     12,
     4.0,
 )  # a hurried sampler starts after these, and ends at this many tau_min
+LATEST = 0.05  # or sooner, so that the network shapes all but the largest of a smooth field's modes
 LANGEVIN_STEPS = 50
 REMEMBERED = 0.05  # with less signal than this at the clock's end, the start needs no Langevin
 
@@ -47,7 +48,8 @@ class Sampler:
     Args:
         integrator: "multistep" (exponential, second order), "flow" (its deterministic version),
             "exponential" (first order) or "euler" (the paper's). By default multistep, or flow for
-            fewer than 24 steps, where the noise of long steps does more harm than good.
+            fewer than 24 steps, where the noise of long steps does more harm than good. So
+            few steps start later if the model has clusters, and are multistep from 16.
         steps: Steps of the integrator; each evaluates the network once.
         spacing: "power" is nearly geometric in the clock. "uniform" is the paper's, uniform in t.
         start: Start from a mixture "fitted" to the training data, or from the "reference".
@@ -90,7 +92,8 @@ class Sampler:
         if self.steps >= FEW_STEPS or self != Sampler(steps=self.steps, bf16=self.bf16):
             return self, process
         late, rates = copy.copy(process), process.lam.flatten()
-        late.tau_max = 1 / float(rates.kthvalue(min(GIVEN_MODES, len(rates))).values)
+        emerged = 1 / float(rates.kthvalue(min(GIVEN_MODES, len(rates))).values)
+        late.tau_max = min(max(emerged, LATEST), process.tau_max)
         late.tau_min = min(EARLIER * process.tau_min, late.tau_max / 2)
 
         def start(process: Process, noise: Noise) -> Tensor:

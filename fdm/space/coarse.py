@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from fdm.diffusion.basis import Basis, corner
+from fdm.errors import require
+
+BIAS = 0.1  # deviations
 
 
 def nearest(fields: Tensor, grid: Sequence[int]) -> Tensor:
@@ -17,6 +20,29 @@ def coarse_coefficients(
 ) -> Tensor:
     """As many as the fields have cells. `standard` gives normalised scores on the fine `grid`."""
     return basis.analyze(nearest(standard(nearest(fields, grid)), fields.shape[2:]))
+
+
+def require_alike(standard: Callable[[Tensor], Tensor], fine: Tensor, coarse: Tensor) -> None:
+    """The score of a mean is not the mean of the scores, so bounded data needs point values.
+
+    Examples differ in level, so their mean scores are compared at the same mean value.
+    """
+
+    def levels(x: Tensor) -> list[Tensor]:
+        scores = standard(nearest(x, fine.shape[2:]))
+        return [one.flatten(2).nanmean(2).double() for one in (x, scores)]
+
+    pool = getattr(torch.nn.functional, f"adaptive_avg_pool{fine.ndim - 2}d")
+    found = [levels(x) for x in (fine, pool(fine, coarse.shape[2:]), coarse)]
+    value, score = (one - one.mean(0) for one in found[0])
+    slope = ((value * score).sum(0) / value.square().sum(0)).nan_to_num()
+    points, means, given = ((score - slope * value).mean(0) for value, score in found)
+    nearer = (given - means).abs() < (given - points).abs()
+    require(
+        not (nearer & ((means - points).abs() > BIAS)).any(),
+        f"the examples on the grid {list(coarse.shape[2:])} look like means over cells, which "
+        "would distort the data's bounds or categories; give point values, or set `bounds=[]`",
+    )
 
 
 def with_borrowed_detail(coarse: Tensor, fine: Tensor) -> Tensor:

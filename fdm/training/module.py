@@ -191,6 +191,10 @@ class ForcedDiffusion(LightningModule):
             not isinstance(own, str) or saved["settings"]["network"].startswith("fdm."),
             f"code is never stored; pass the class {saved['settings']['network']} as `network`",
         )
+        require(
+            callable(self.settings.drift) or not saved["settings"].get("drift"),
+            "code is never stored; pass this model's `drift` as a function",
+        )
         objects = {name: one for name, one in self.objects().items() if not isinstance(one, str)}
         self._adopt(rebuild(saved, (), **objects))
 
@@ -215,7 +219,8 @@ class ForcedDiffusion(LightningModule):
         saved = state[EXTRA] = checkpoint["fdm"]
         asked = {k: v for k, v in plain(self.settings).items() if v != plain(Settings())[k]}
         for name in asked.keys() - {"network", "drift"}:
-            require(asked[name] == saved["settings"][name], f"`{name}` is fixed by the checkpoint")
+            changed = [*differences(saved["settings"].get(name), asked[name])]
+            require(not changed, f"`{name}` is fixed by the checkpoint")
         self.loaded_step = checkpoint["global_step"]
 
     def configure_optimizers(self) -> Muon:

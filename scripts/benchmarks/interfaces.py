@@ -116,7 +116,7 @@ def interfaces(
 
 
 class Counting(TorchDispatchMode):
-    """Operations but for views, and those at which a GPU and its host would wait."""
+    """Operations but for views, and those that read a value or make a tensor on the host."""
 
     WAITS = "_local_scalar_dense", "nonzero", "_linalg_check_errors", "_linalg_svd", "lift_fresh"
 

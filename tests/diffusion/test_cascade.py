@@ -158,3 +158,19 @@ def test_coarse_files_are_aligned_and_lose_their_held_out_twins(tmp_path, refuse
     np.testing.assert_allclose(data.coarse[1][np.array([93])][0], coarsened(fields[-1:], 8))
     for other, says in (path, "not coarser"), (save("w.nc", fields[:, ::2, ::2], width=4), "cells"):
         assert says in refused(*fit_arguments(tmp_path / "no", path, f"--data.coarse_path={other}"))
+
+
+def test_twins_are_found_beside_a_coast_and_unfit_coarse_examples_are_refused():
+    fields = gaussian_fields(200, 16)
+
+    def means(x):
+        return np.ma.masked_invalid(x).reshape(-1, 4, 4, 4, 4).mean((2, 4)).filled(np.nan)
+
+    sea = 290 + np.where(np.indices((16, 16)).sum(0) < 9, np.nan, fields)
+    coarse = fdm.data.Arrays(sea[:40], coarse=means(sea)).examples.train.coarse[0]
+    assert 180 <= len(coarse) <= 200 - 12
+    wet = np.maximum(fields, 0)
+    fdm.fit(wet[:60], coarse=wet[60:, 2::4, 2::4], **QUICK | {"max_steps": 1})
+    for fine, other, says in (wet, means(wet), "means over"), (fields, means(sea), "lacks cells"):
+        with pytest.raises(fdm.FdmError, match=says):
+            fdm.fit(fine[:60], coarse=other[60:], **QUICK)

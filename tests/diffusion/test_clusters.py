@@ -45,5 +45,6 @@ def test_clusters_are_taken_only_where_the_data_has_them_and_show_no_example():
 
     (shares, scatter), (true_shares, true_scatter) = found(model.sample(1000)), found(fields)
     assert shares == pytest.approx(true_shares, abs=0.06) and scatter < 2 * true_scatter
+    assert found(model.sample(1000, steps=8))[0] == pytest.approx(true_shares, abs=0.06)
     model.steering.gaussians = None
     assert found(model.sample(200))[1] > 4 * true_scatter

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import QUICK, fit, make_mixture, make_process, noise, smooth_fields, succeed, tensor
+from lightning import Trainer
 from scipy.interpolate import RegularGridInterpolator
 
 import fdm
@@ -157,8 +158,24 @@ def test_a_run_names_its_drift_and_needs_trust(tmp_path, fields_file, refused, m
     succeed("sample", run, out, "--trust=physics", "--num=2")
     again = fdm.load(run, drift=lambda x: (x - x**3).tanh())
     np.testing.assert_array_equal(again.sample(2), np.load("x.npy"))
+    with pytest.raises(fdm.FdmError, match="other values"):
+        fdm.load(run, drift=torch.tanh)
+    module = fdm.ForcedDiffusion.load_from_checkpoint(
+        run / "checkpoints/best.ckpt", drift=again.settings.drift
+    )
+    trainer = Trainer(logger=False, accelerator="cpu", limit_val_batches=1)
+    assert 0.5 < trainer.validate(module, fdm.data.Fields(path=fields_file))[0]["val/loss"] < 2
     for options in {"observed": np.zeros((13, 18)), "noise": 1}, {"extent": (20, 20)}:
         with pytest.raises(fdm.FdmError, match="neither posteriors"):
             again.sample(2, **options)
     with pytest.raises(fdm.FdmError, match="no flow"):
         again.sample(2, integrator="flow")
+
+
+def test_a_finished_run_cannot_smuggle_a_drift_in(tmp_path, fields_file):
+    fdm.fit(fields_file, run=tmp_path, preview={"num": 0}, **QUICK)
+    checkpoint = torch.load(path := tmp_path / "checkpoints/best.ckpt")
+    checkpoint["fdm"]["settings"]["drift"] = "torch.tanh"
+    torch.save(checkpoint, path)
+    with pytest.raises(fdm.FdmError, match="trust"):
+        fdm.fit(fields_file, run=tmp_path, preview={"num": 0}, **QUICK)
