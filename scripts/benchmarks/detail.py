@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from scipy.fft import dctn, idctn
+from scipy.ndimage import laplace
 
 import fdm
 from benchmarks import problems
@@ -54,26 +55,35 @@ def detail(name: str, data: Path, out: Path = Path("runs/detail"), count: int = 
     tailed[..., :128, :128] = z[..., :128, :128]
     train = subset(model.data.examples.train.fields, 256 + count)
     sets = {"other examples": train[256:], "fdm": z, "Gaussian tail": tailed}
-    figure, (panels,) = figures.panels(1, 3, 3.2, 3.2)
+    figure, panels = figures.panels(2, 3, 2.6, 2.6)
     reference = octaves(train[:256])
-    for (label, fields), axes in zip(sets.items(), panels, strict=True):
+    for (label, fields), above, below in zip(sets.items(), *panels, strict=True):
         if isinstance(fields, torch.Tensor):
             fields = model.space.decode(fields, given, model.layout.grid).cpu().numpy()
         compare(label, fields, reference, model)
-        axes.imshow(fields[np.argsort(fields[:, 0].mean((1, 2)))[3 * count // 4], 0] ** 0.5)
-        axes.set(title=label, xticks=[], yticks=[])
+        above.imshow(fields[0, 0] ** 0.5)
+        limit = 2 * laplace(train[0, -1])[1:-1, 1:-1].std()
+        below.imshow(laplace(fields[0, -1])[1:-1, 1:-1], "RdBu", vmin=-limit, vmax=limit)
+        above.set(title=label, xticks=[], yticks=[])
+        below.set(title="Laplacian of the last channel", xticks=[], yticks=[])
     figures.save(figure, out / f"{name}.png")
 
 
 def published(
-    out: Path = Path("runs/detail"), cases: int = 32, members: int = 9, refine: bool = False
+    out: Path = Path("runs/detail"),
+    steps: int = 3000,
+    cases: int = 32,
+    members: int = 9,
+    refine: bool = False,
 ) -> None:
     """Darcy's inverse problem at 128 x 128, from 500 pressures with noise of 0.1%."""
     path = stored(out / "darcy128.npy", partial(problems.permeabilities, 8000, 1, 128))
     unseen, began = problems.darcy_pairs(cases, 2, 128), clock()
     noise = round(0.001 * float(problems.darcy_pairs(64, 1, 128)["u"].std()), 8)
     measured = {"operator": problems.darcy_published, "noise": noise}
-    model = fdm.fit(path, run=out / "published", val_check_interval=500, **measured, **QUIET)
+    model = fdm.fit(
+        path, run=out / "published", max_steps=steps, val_check_interval=500, **measured, **QUIET
+    )
     trained, rng, wrong, found = clock(), np.random.default_rng(0), [], Calibration()
     for a, u in zip(*unseen.values(), strict=True):
         values = u.ravel()[problems.PUBLISHED_SENSORS] + noise * rng.standard_normal(500)
@@ -85,7 +95,9 @@ def published(
     each = (clock() - trained) / cases / members
     spread = with_error(found.scores(), "spread_over_error")
     row(spread, f"{trained - began:.0f} s of training", f"{each:.1f} s a member")
-    figures.save(ensemble_figures.cases(found.cases, model.layout, "", False), out / "darcy.png")
+    figures.save(
+        ensemble_figures.cases(found.cases, model.layout, "", False), out / "published.png"
+    )
 
 
 def mixed(steps: int = 1000, fine: int = 16, count: int = 200) -> None:
