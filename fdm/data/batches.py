@@ -58,7 +58,7 @@ class Split(Dataset):
             return None
         everything = np.arange(len(self))
         kept: list[Any] = [x if x is None else Resident(x[everything], device) for x in stacks]
-        return Split(*kept, corners=self.corners)
+        return Split(kept[0], kept[1], self.corners)
 
     def __getitem__(self, key: tuple[np.ndarray, bool, int]) -> Batch:
         indices, counted, number = key

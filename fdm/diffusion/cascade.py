@@ -8,6 +8,7 @@ and then runs on the whole grid.
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,8 +63,8 @@ class Detail(LearnedSteering):
         return torch.cat([outside.view_as(x[:, :1]), x], 1)
 
     def on_grid(self, x: Tensor, now: Instant, bf16: bool) -> Tensor:
-        inner = (slice(MARGIN, MARGIN + size) for size in self.grid)
-        return self.run(self._cells(x), now, bf16)[..., *inner]
+        inner: tuple = (..., *(slice(MARGIN, MARGIN + size) for size in self.grid))
+        return self.run(self._cells(x), now, bf16)[inner]
 
     def loss(
         self,
@@ -91,12 +92,15 @@ class Detail(LearnedSteering):
 class Cascade(nn.Module):
     """Each clock goes to the coarsest stage whose band holds all that is not forgotten."""
 
+    stages: Any
+    gaussians = None  # only the first stage has them
+
     def __init__(self, process: Process, stages: list[LearnedSteering]) -> None:
         super().__init__()
         self.process, self.stages = process, nn.ModuleList(stages)
 
     def bind(self, context: Tensor | None = None, *, bf16: bool = False) -> Steering:
-        stages: list = list(self.stages)
+        stages = self.stages
 
         def steering(z: Tensor, tau: float) -> Tensor:
             stage = next((one for one in stages if tau >= one.process.tau_min), stages[-1])

@@ -80,7 +80,7 @@ class Drift:
         logs = y.new_zeros(clocks.shape[1])
         for tau1, tau0 in itertools.pairwise(clocks):
             states.append(self.process.bridge(states[-1], tau0 - tau1, normal(states[0].shape)))
-            logs += many._log_weight(*states[-2:], tau1, tau0)
+            logs += many._log_weight(states[-2], states[-1], tau1, tau0)
         return torch.stack(states).unflatten(1, (paths, -1)), logs.view(paths, -1).softmax(0)
 
     @torch.inference_mode(False)  # in which Lightning validates

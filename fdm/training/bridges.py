@@ -114,7 +114,7 @@ class Bridges:
         training = steering is not model.steering
         whole, given = self.examples(batch, training, normal, uniform)
         total = where_known(model, batch.fields) if model.space.gaps else None
-        losses, clocks, used = [], [], 0
+        losses, clocks, used = [], list[Tensor](), 0
         for stage, (high, low) in zip(steering.stages, self.ranges, strict=True):
             count = max(1, math.ceil(len(whole) * (high - low) ** 0.5 / stage.crops))
             band = corner(stage.band)

@@ -72,7 +72,7 @@ def test_any_permutation_flip_or_roll_gives_the_same(model, disguised):
     np.testing.assert_allclose(seen(model, disguised(ONE), covariance)[1], expected)
     plain = GLOBE.drop_attrs(deep=False)
     pairs = Arrays(GLOBE, disguised(plain[::-1])).examples
-    np.testing.assert_array_equal(*pairs.train[np.arange(9), True][:2])
+    np.testing.assert_array_equal(*pairs.train[np.arange(9), True, 0][:2])
     test = open_like(model.layout, None, Input(disguised(GLOBE)), Input(None))
     np.testing.assert_allclose(test.fields[np.arange(120)][:, 0], GLOBE)
 
@@ -125,7 +125,7 @@ def test_variables_line_up_and_a_condition_may_lack_any_axis():
     other = GLOBE.rename(latitude="lat").transpose("longitude", "time", "lat")[:, :, ::-1]
     data = xr.Dataset({"t": GLOBE, "u": other, "zonal": GLOBE.mean("longitude")})
     examples = Arrays(data, key=["t", "u"], condition_key="zonal").examples
-    fields, conditions, *_ = examples.train[np.arange(5), True]
+    fields, conditions, *_ = examples.train[np.arange(5), True, 0]
     np.testing.assert_array_equal(fields[:, 0], fields[:, 1])
     np.testing.assert_allclose(conditions, fields[:, :1].mean(3, keepdims=True))
     ((one,),) = observations(examples.layout, (7, 8), data[["u"]].isel(time=0), 1, None)[1]
@@ -188,7 +188,8 @@ def test_summaries_are_those_of_the_members(model, spilled, monkeypatch):
     if spilled:
         monkeypatch.setattr(fdm.model.ensemble, "IN_MEMORY", 100)
         monkeypatch.setattr(fdm.model.ensemble, "CHUNK", 30)
-    options = {"observed": GLOBE[:2, :3], "noise": 1, "batch_size": 4, "steps": 8}
+    options = {"observed": GLOBE[:2, :3], "noise": 1, "batch_size": 7, "steps": 8}
+    options["method"] = "chains"
     members = model.sample(9, **options)
     found = model.sample(9, summary=["std", "q25", "mean", "max"], **options)
     lower = np.quantile(members, 0.25, 1, method="weibull")

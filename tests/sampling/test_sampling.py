@@ -22,6 +22,9 @@ class Impulses:
     def __init__(self, rows):
         self.rows, self.count = rows, 1
 
+    def reserve(self, count, shape):
+        pass
+
     def normal(self, shape):
         self.count += 1
         return (torch.arange(self.rows) == self.count).double().view(-1, 1, 1).expand(-1, *shape)

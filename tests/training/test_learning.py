@@ -13,12 +13,13 @@ from fdm.training.optimizer import Muon
 from fdm.training.variation import turned
 
 
-def test_the_unet_learns_that_a_field_has_two_phases():
+def test_the_unet_learns_that_a_field_has_two_phases(monkeypatch):
     """Discs of +1 on -1. A Gaussian fit has 40% of its values within 0.4 of either."""
     x, centres = (np.arange(16) + 0.5) / 16, np.random.default_rng(0).random((2, 2000, 1, 1))
     fields = np.tanh(
         9 - 30 * np.hypot(x[:, None] - 0.3 - 0.4 * centres[0], x - 0.3 - 0.4 * centres[1])
     )
+    monkeypatch.setattr("fdm.diffusion.clusters.WORTH", 0)  # clusters would already know it
     shares = []
     for steps in 1, 250:
         model = fdm.fit(fields, max_steps=steps, network_args={"width": 16}, bf16=False, bounds=[])
