@@ -10,7 +10,7 @@ from torch import Tensor
 from fdm.diffusion.basis import Basis
 from fdm.evaluation.distances import energy_terms, energy_test, nearest, project, wasserstein
 from fdm.evaluation.uncertainty import standard_error
-from fdm.model.fitting import principal_factors
+from fdm.model.laws import principal_factors
 from fdm.space.gaps import smooth_fill
 from fdm.space.layout import Layout, Stack, spread_out
 from fdm.space.space import Space, normalize

@@ -9,15 +9,11 @@ import scipy
 import torch
 from torch import Tensor
 
-from fdm.diffusion.basis import Basis, corner, resize
-from fdm.diffusion.clusters import fit_clusters
-from fdm.diffusion.correlations import EXAMPLES_PER_FACTOR, MAX_RANK, fit_correlations, is_shared
-from fdm.diffusion.covariance import Covariance
-from fdm.diffusion.mixture import fit_mixture
-from fdm.diffusion.process import Process
+from fdm.diffusion.basis import Basis, corner
 from fdm.errors import require
-from fdm.model.bands import STAGE, choose_band, choose_stages, last_clock, smoothed, trimmed
+from fdm.model.bands import STAGE, choose_band
 from fdm.model.cells import channel_scale, fit_cells, moments
+from fdm.model.laws import fit_spectrum, fit_structure
 from fdm.model.settings import Settings
 from fdm.resources import require_memory
 from fdm.sampling.noise import seeded
@@ -34,9 +30,6 @@ from fdm.space.trends import fit_trends
 
 MAX_VALUES = 2**24  # statistics use a subset of about this size
 MIN_EXAMPLES, MAX_EXAMPLES = 256, 16384
-FEW_EXAMPLES = 1024  # more teach the network their correlations, and may show clusters
-LEADING = 192  # modes whose correlations a cluster has
-OUTLIER = 2.5  # times the size of the ninth of ten examples
 # What a solve leaves unsolved is taken for detail, and the next round would keep it.
 GAUSSIAN_ROUNDS, GAUSSIAN_ITERATIONS = 10, 64
 FEW_CASES = 64  # independent ones in a series
@@ -122,13 +115,6 @@ def _fit_condition(
     return found
 
 
-def principal_factors(x: Tensor, rank: int) -> Tensor:
-    """(rank, feature) rows L with L^T L close to the covariance of the centred rows of x."""
-    with seeded(0):
-        _, values, vectors = torch.svd_lowrank(x, min(rank + 8, *x.shape), niter=4)
-    return (vectors * values).T[:rank] / math.sqrt(len(x))
-
-
 def _may_cascade(settings: Settings, layout: Layout, found: dict) -> bool:
     """Drawing the gaps of each batch would run the finest stage on whole fields."""
     require(not (settings.cascade and "gaps" in found), "a `cascade` needs examples without gaps")
@@ -136,29 +122,6 @@ def _may_cascade(settings: Settings, layout: Layout, found: dict) -> bool:
     usual = settings.network == Settings().network and "gaps" not in found and not settings.drift
     large = math.prod(settings.band or layout.grid) > STAGE
     return large and (usual if settings.cascade is None else settings.cascade)
-
-
-def _spectrum(
-    settings: Settings, basis: Basis, power: Tensor, band: list[int], modes: list[int]
-) -> Tensor:
-    require(hasattr(settings.covariance, "spectrum"), "`covariance` needs a method spectrum")
-    c, shape = settings.covariance.spectrum(basis, power, band, modes).float(), (len(power), *modes)
-    require(
-        c.shape == shape and c.sqrt().isfinite().all() and c[corner(band)].all(),
-        f"`covariance` must give {shape} variances, all positive on the band",
-    )
-    return c
-
-
-def _fit_gaussians(settings: Settings, layout: Layout, y: Tensor, c: Tensor) -> dict[str, Tensor]:
-    """What the first network corrects, if that is more than independent modes."""
-    y = y[corner(c.shape[1:])]
-    if len(y) > FEW_EXAMPLES:
-        process = Process(c, gamma=settings.gamma, schedule=settings.schedule)
-        return fit_clusters(y, process, trimmed(c, layout.kinds, ((LEADING // len(c), 0.0),)))
-    if fit := fit_correlations((y - y.mean(0)).flatten(1)):
-        return {"correlations": fit[0].view(-1, *c.shape), "rest": fit[1].view_as(c)}
-    return {}
 
 
 def fit_statistics(
@@ -232,39 +195,10 @@ def fit_statistics(
         given = _gathered(conditions, indices, layout.size)
         found |= _fit_condition(settings, basis, x, given, condition_layout)
 
-    mean = x.mean(0) if settings.center else torch.zeros_like(x[0])
-    x -= mean
-    power = x.square().mean(0)
-    c = _spectrum(settings, basis, smoothed(power) if staged else power, band, modes)
-    stages = choose_stages(c[corner(band)], layout.kinds, settings.gamma) if staged else []
-    if staged and not stages:
-        band = list(settings.band or choose_band(basis, x, False))
-        c = _spectrum(settings, basis, power, band, modes)
-    y = x[corner(band)] / c[corner(band)].sqrt()
-    found |= {"mean": resize(mean, modes), "c": c, "data_variance": y.var(0, correction=0)}
-    found |= {"data_mean": y.mean(0), "band_share": variance[corner(band)].sum() / variance.sum()}
-    if stages:
-        spread = smoothed(x.var(0, correction=0))[corner(band)] / c[corner(band)]
-        found |= {"stages": stages, "data_variance": spread}
-        found["tau_min"] = last_clock(c[corner(band)], settings.gamma)
-
-    y = y[distinct]  # copies must not count as many
-    sizes = (y - y.mean(0)).flatten(1).norm(dim=1)
-    usual = y[sizes <= OUTLIER * sizes.quantile(0.9)]  # a few outliers would be the factors
-    centred = (y - y.mean(0)).flatten(1)
-    if settings.covariance == Covariance() and settings.center:
-        found |= _fit_gaussians(settings, layout, usual, c[corner(stages[0] if stages else band)])
-    usual = (usual - usual.mean(0)).flatten(1)
-    rank = max(1, min(MAX_RANK, len(usual) // EXAMPLES_PER_FACTOR, centred.shape[1]))
-    root = c[corner(band)].sqrt().flatten()
-    factors = principal_factors(usual * root, rank) / root * (len(y) >= EXAMPLES_PER_FACTOR)
-    factors = factors * is_shared(factors * root, usual * root)
-    found["factors"] = factors.view(-1, *y.shape[1:])
-    if conditions is None:
-        process = Process(c[corner(band)], gamma=settings.gamma, schedule=settings.schedule)
-        lasting = centred * root * process.scales(process.tau_max)[0].flatten()
-        lasting /= lasting.std()
-        start = fit_mixture(y, lasting @ principal_factors(lasting, 8).T)
-        found |= {f"start_{name}": value for name, value in vars(start).items()}
+    y, spectrum = fit_spectrum(settings, basis, x, band, modes, staged)
+    held = corner(y.shape[2:])
+    found |= spectrum | {"band_share": variance[held].sum() / variance.sum()}
+    y, c = y[distinct], found["c"][held]  # copies must not count as many
+    found |= fit_structure(settings, layout, y, c, found.get("stages"), conditions is None)
     found |= {name: one.contiguous() for name, one in found.items() if isinstance(one, Tensor)}
     return Statistics(**found)

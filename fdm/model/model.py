@@ -29,6 +29,7 @@ from fdm.model.instrument import Instrument
 from fdm.model.inversion import Inversion, Refinement
 from fdm.model.measured import observations
 from fdm.model.prior import Prior
+from fdm.model.reaction import probe
 from fdm.model.settings import Settings, built
 from fdm.model.whole import WholeInversion, decoded, draw_whole
 from fdm.posterior.operators import Operator
@@ -228,7 +229,7 @@ class Model(Prior):
             "statistics": {k: v for k, v in vars(self.statistics).items() if v is not None},
             "sampler": plain(self.sampler),
             "instrument": self.instrument and asdict(self.instrument),
-            "drift": self.drift_probe(),
+            "drift": self.reaction and probe(self.reaction, self.layout),
             **self.origin,
         }
 
@@ -271,7 +272,8 @@ def rebuild(
             trust=trust,
         )
     require(
-        (probe := model.drift_probe()) is None or torch.allclose(probe, saved["drift"], atol=1e-3),
+        not model.reaction
+        or probe(model.reaction, model.layout).allclose(saved["drift"], atol=1e-3),
         "this `drift` gives other values than the one that the model was trained with",
     )
     model.origin = {name: saved[name] for name in ("recipe", "data", "files")}

@@ -1,21 +1,21 @@
 """The parts of a model that training and sampling share."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fdm.classes import import_class, import_named, plain, require_stored
+from fdm.classes import import_class, plain, require_stored
 from fdm.diffusion.basis import corner
 from fdm.diffusion.cascade import Cascade, Detail, common_pace
 from fdm.diffusion.correlations import Gaussians
-from fdm.diffusion.drift import Drift, require_sound
+from fdm.diffusion.drift import Drift
 from fdm.diffusion.mixture import GaussianMixture
 from fdm.diffusion.process import Process
 from fdm.diffusion.steering import LearnedSteering
 from fdm.errors import FdmError, first_line, require
+from fdm.model.reaction import reaction
 from fdm.model.settings import Settings
 from fdm.networks import UNet
 from fdm.sampling.noise import Noise
@@ -25,17 +25,6 @@ from fdm.space.space import Given, Space
 from fdm.space.statistics import Statistics
 
 Made = TypeVar("Made")
-PROBED = 256
-
-
-def _on_batch(function: Callable, layout: Layout, fields: Tensor) -> Tensor:
-    function = function.to(fields.device) if isinstance(function, nn.Module) else function
-    found, wanted = torch.vmap(function)(layout.to_file(fields)), layout.shape()
-    require(
-        isinstance(found, Tensor) and found.shape[1:] == wanted and found.is_floating_point(),
-        f"`drift` must return a field of real numbers, of the shape {wanted} that it is given",
-    )
-    return layout.from_file(found)
 
 
 class Prior(nn.Module):
@@ -69,7 +58,10 @@ class Prior(nn.Module):
         if condition_layout is None:
             parts = ("weights", "means", "variances")
             self.start = GaussianMixture(*(getattr(statistics, f"start_{one}") for one in parts))
-        self.reaction = None if settings.drift is None else self._reaction(settings.drift, trust)
+        self.reaction = None
+        if settings.drift is not None:
+            require(not self.space.gaps, "a `drift` needs examples without gaps")
+            self.reaction = reaction(settings.drift, trust, layout, self.process)
         network, arguments = settings.network, settings.network_args
         if isinstance(network, str):
             require_stored(network, "network")
@@ -79,26 +71,6 @@ class Prior(nn.Module):
         except (TypeError, ValueError, RuntimeError) as error:
             name = plain(settings.network)
             raise FdmError(f"cannot build {name} with {arguments}: {first_line(error)}") from error
-
-    def _reaction(self, function: Any, trust: Collection[str] | None) -> Callable[[Tensor], Tensor]:
-        """The user's drift, which takes one field in their axis order, on a batch in ours."""
-        if isinstance(function, str):
-            require_stored(function, "drift")
-            require(not function.startswith("fdm."), f"{function} is not a drift")
-            function = import_named(function, trust)
-        require(
-            not Sampler().langevin_steps(self.process, None),
-            "a `drift` needs a clock that is long enough to forget the data",
-        )
-        require(not self.space.gaps, "a `drift` needs examples without gaps")
-        batched = partial(_on_batch, function, self.layout)
-        require_sound(batched, (self.layout.channels, *self.layout.grid))
-        return batched
-
-    def drift_probe(self) -> Tensor | None:
-        """A few of its values, by which a checkpoint knows the function again."""
-        x = 2 * Noise([[0]], rows=8).normal((self.layout.channels, *self.layout.grid))
-        return self.reaction(x).detach().flatten()[:PROBED].clone() if self.reaction else None
 
     def drift(self, given: Given) -> Drift | None:
         mean, basis = given.mean[corner(self.space.band)], self.space.basis

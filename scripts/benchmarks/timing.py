@@ -33,7 +33,7 @@ def command(*arguments: object) -> tuple[float, float]:
     while process.poll() is None:  # the kernel's own peak would include this process's memory
         with suppress(psutil.Error):
             peak = max(peak, process.memory_info().rss)
-        time.sleep(0.01)
+        time.sleep(0.05)
     if process.returncode:
         sys.exit(f"fdm {arguments[0]} failed")
     return time.perf_counter() - began, peak / 1e9
