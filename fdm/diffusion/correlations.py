@@ -50,9 +50,13 @@ class Gaussians(nn.Module):
         pull, precision, factors = now.u / total, now.signal / total, self.factors
         evidence, low = pull * z, corner(self.low)
         own, centres = precision[low].flatten(1), self.centres.flatten(1)
-        rank, scaled = factors.shape[1], factors * own[:, None, None]
-        inner = scaled.transpose(0, 1).flatten(1, 2) @ factors.mT
-        inner = inner.unflatten(1, (-1, rank)) + torch.eye(rank, device=z.device)
+        count, rank = factors.shape[:2]
+        if len(own) > rank:  # the cheaper order of the same products
+            inner = (factors[:, None] * factors[:, :, None]).flatten(0, 2) @ own.T
+            inner = inner.view(count, -1, len(own)).mT
+        else:
+            inner = (factors[:, None] * own[:, None]).flatten(1, 2) @ factors.mT
+        inner = inner.reshape(count, -1, rank, rank) + torch.eye(rank, device=z.device)
         root = torch.linalg.cholesky_ex(inner)[0]  # (Gaussian, clock, rank, rank)
         seen = evidence[low].flatten(1) @ factors.mT  # (Gaussian, example, rank)
         seen = seen - own @ (factors * self.centres[low].flatten(1)[:, None]).mT

@@ -199,6 +199,14 @@ def fit_statistics(
     held = corner(y.shape[2:])
     found |= spectrum | {"band_share": variance[held].sum() / variance.sum()}
     y, c = y[distinct], found["c"][held]  # copies must not count as many
-    found |= fit_structure(settings, layout, y, c, found.get("stages"), conditions is None)
+    found |= fit_structure(
+        settings,
+        layout,
+        y,
+        c,
+        found.get("stages"),
+        start=conditions is None,
+        patches=corners is not None,
+    )
     found |= {name: one.contiguous() for name, one in found.items() if isinstance(one, Tensor)}
     return Statistics(**found)

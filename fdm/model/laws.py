@@ -42,10 +42,14 @@ def _spectrum(
     return c
 
 
-def _fit_gaussians(settings: Settings, layout: Layout, y: Tensor, c: Tensor) -> dict[str, Tensor]:
+def _fit_gaussians(
+    settings: Settings, layout: Layout, y: Tensor, c: Tensor, whole: bool
+) -> dict[str, Tensor]:
     """What the first network corrects, if that is more than independent modes."""
     y = y[corner(c.shape[1:])]
     if len(y) > FEW_EXAMPLES:
+        if not whole:  # a patch may lie anywhere, and clusters then do slightly worse than none
+            return {}
         process = Process(c, gamma=settings.gamma, schedule=settings.schedule)
         return fit_clusters(y, process, trimmed(c, layout.kinds, ((LEADING // len(c), 0.0),)))
     if fit := fit_correlations((y - y.mean(0)).flatten(1)):
@@ -80,7 +84,14 @@ def fit_spectrum(
 
 
 def fit_structure(
-    settings: Settings, layout: Layout, y: Tensor, c: Tensor, stages: list | None, start: bool
+    settings: Settings,
+    layout: Layout,
+    y: Tensor,
+    c: Tensor,
+    stages: list | None,
+    *,
+    start: bool,
+    patches: bool,
 ) -> dict[str, Tensor]:
     """From distinct whitened examples: correlations or clusters, leading factors, and a `start`."""
     found: dict[str, Tensor] = {}
@@ -88,7 +99,8 @@ def fit_structure(
     usual = y[sizes <= OUTLIER * sizes.quantile(0.9)]  # a few outliers would be the factors
     centred = (y - y.mean(0)).flatten(1)
     if settings.covariance == Covariance() and settings.center:
-        found |= _fit_gaussians(settings, layout, usual, c[corner(stages[0])] if stages else c)
+        first = c[corner(stages[0])] if stages else c
+        found |= _fit_gaussians(settings, layout, usual, first, start and not patches)
     usual = (usual - usual.mean(0)).flatten(1)
     rank = max(1, min(MAX_RANK, len(usual) // EXAMPLES_PER_FACTOR, centred.shape[1]))
     root = c.sqrt().flatten()

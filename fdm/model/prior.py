@@ -132,7 +132,7 @@ class Prior(nn.Module):
         z = noise.normal(self.space.c.shape)  # modes above the band follow the reference
         steering = self.steering.bind(given.context, bf16=sampler.bf16)
         sampler, process = sampler.drifting(self.drift(given)), self.process
-        if self.start and self.steering.gaussians and self.statistics.shares is not None:
+        if self.steering.gaussians and self.statistics.shares is not None:
             sampler, process = sampler.hurried(process, self.steering.gaussians)
         z[corner(self.space.band)] = sampler.draw(process, steering, self.start, noise)
         return z

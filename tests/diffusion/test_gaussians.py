@@ -30,13 +30,14 @@ def test_the_steering_is_the_score_of_the_dense_mixture(tau, each, count, low):
     torch.testing.assert_close((force, estimate), (sig / u * (score + z), (z + sig**2 * score) / u))
 
 
-def test_clusters_are_taken_only_where_the_data_has_them_and_show_no_example():
+def test_clusters_are_taken_only_where_the_data_has_them():
     plain = smooth_fields(2000, (24,))
     assert fdm.fit(plain, **QUICK | {"max_steps": 1}).statistics.shares is None
     rng, kinds = np.random.default_rng(0), 4 * smooth_fields(6, (24,), 1)
     labels = rng.choice(6, 2000, p=[0.3, 0.25, 0.15, 0.1, 0.1, 0.1])
     fields = kinds[labels] + 0.3 * plain
     model = fdm.fit(fields, **QUICK | {"max_steps": 1})
+    assert fdm.fit(fields, patch=[20], **QUICK | {"max_steps": 1}).statistics.shares is None
     assert float(model.statistics.shares.min()) * 1400 > 60
 
     def found(samples):
