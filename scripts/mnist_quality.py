@@ -28,6 +28,7 @@ from fdm.sampling.noise import Noise
 from fdm.training.devices import has_fast_bf16
 
 SAMPLES = 1000
+LABELS = "train-labels-idx1-ubyte", "a25bea736e30d166cdddb491f175f624"  # and its MD5
 TUNING_SEED = 100  # so that no reported sample had a say in the defaults
 SAMPLERS = "flow", "multistep", "exponential", "euler", "DDIM", "DDPM", "PC", "Ito", "Heun"
 PAPER = [
@@ -68,12 +69,12 @@ class Blind(UNet):
 class Judge:
     """Distances to the first 10,000 training digits, or for tuning to the last 10,000."""
 
-    def __init__(self, root: Path, tuning: bool = False) -> None:
+    def __init__(self, root: Path | None, tuning: bool = False) -> None:
         data = MnistSdf(root=root)
         train, test = (cached_distances(read_idx(data.find(name))) for name in MD5)
         reference = train[-10000:] if tuning else train[:10000]
         self.distance = FeatureDistance("resnet18", [reference])
-        self.reader = Reader(train, next(root.glob("train-labels*")), reference)
+        self.reader = Reader(train, data.find(*LABELS), reference)
         real = subset(train[:-10000] if tuning else test, 3 * SAMPLES)
         print(f"Floor, {SAMPLES:,} other digits: {self(np.split(real, 3))}", flush=True)
 
@@ -115,7 +116,9 @@ def train(run: Path, steps: int, seed: int, options: list[str]) -> tuple[Model, 
     return fdm.load(run, trust=[__name__]), seconds, float(row["val/loss"])
 
 
-def quality(runs: list[Path], root: Path, seeds: int = 3, steps: tuple[int, ...] = ()) -> None:
+def quality(
+    runs: list[Path], root: Path | None = None, seeds: int = 3, steps: tuple[int, ...] = ()
+) -> None:
     """The scores of each run's samples, with its own steps or with each number of `steps`."""
     judge = Judge(root)
     for run in runs:
@@ -141,7 +144,7 @@ def peer_digits(model: Model, seed: int, *, name: str, count: int) -> np.ndarray
 
 def evaluations(
     run: Path,
-    root: Path,
+    root: Path | None = None,
     counts: tuple[int, ...] = (4, 8, 16, 32, 250),
     samplers: tuple[str, ...] = SAMPLERS,
     seeds: int = 3,
@@ -158,9 +161,9 @@ def evaluations(
 
 
 def race(
-    root: Path,
     ours: tuple[int, ...] = (700, 900, 1100),
     paper: tuple[int, ...] = (6000, 9000),
+    root: Path | None = None,
     seeds: int = 2,
     out: Path = Path("runs/race"),
 ) -> None:
@@ -175,7 +178,7 @@ def race(
 
 def sweep(
     steps: int,
-    root: Path,
+    root: Path | None = None,
     seeds: int = 2,
     changes: tuple[str, ...] = tuple(CHANGES),
     out: Path = Path("runs/sweep"),

@@ -123,7 +123,7 @@ class MnistSdf(FieldData):
             identity={"checksum": hashlib.sha256(digits.data).hexdigest()[:16]},
         )
 
-    def find(self, name: str) -> Path:
+    def find(self, name: str, md5: str | None = None) -> Path:
         cache = _cache()
         spellings = [name, name + ".gz", name.replace("-idx", ".idx")]
         folders = [self.root, self.root / "MNIST" / "raw"] if self.root else []
@@ -136,7 +136,7 @@ class MnistSdf(FieldData):
             try:
                 with tempfile.TemporaryDirectory(dir=cache) as folder:
                     utils.download_and_extract_archive(f"{self.mirror}/{name}.gz", folder)
-                    if not utils.check_integrity(Path(folder, name), MD5[name]):
+                    if not utils.check_integrity(Path(folder, name), md5 or MD5[name]):
                         raise ValueError("wrong checksum")
                     return Path(folder, name).replace(cache / name)
             except Exception as error:  # the network, HTTP and gzip fail in many ways

@@ -74,6 +74,6 @@ def fit_clusters(y: Tensor, process: Process, band: Sequence[int]) -> dict[str, 
             total += float(now.loss(gaussians(z, now)[0] - target).mean())
         return total
 
-    if not loss(count, MAX_RANK) < WORTH * loss(1, c.numel() // 2):
+    if not loss(count, MAX_RANK) < WORTH * loss(1, max(1, c.numel() // 2)):
         return {}
     return _fitted(y, process.c, low, count, MAX_RANK)
