@@ -80,6 +80,11 @@ def resize(coefficients: Tensor, modes: Sequence[int]) -> Tensor:
     return torch.nn.functional.pad(coefficients, [n for new, old in sizes for n in (0, new - old)])
 
 
+def block_means(x: Tensor, grid: Sequence[int]) -> Tensor:
+    """(n, channel, *cells) averaged onto another grid."""
+    return getattr(torch.nn.functional, f"adaptive_avg_pool{len(grid)}d")(x, grid)
+
+
 @dataclass(frozen=True)
 class Basis:
     """A tensor product of one kind of function for each axis."""

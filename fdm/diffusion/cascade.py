@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fdm.diffusion.basis import centres, corner, functions, resize
+from fdm.diffusion.basis import block_means, centres, corner, functions, resize
 from fdm.diffusion.instant import Instant
 from fdm.diffusion.process import Process, Steering
 from fdm.diffusion.steering import LearnedSteering, Shape
@@ -84,8 +84,7 @@ class Detail(LearnedSteering):
             [-y.shape[1]], 1
         )
         error = self.basis.analyze(self.run(x, now, bf16) - target).unflatten(0, (self.crops, -1))
-        pool = getattr(nn.functional, f"adaptive_avg_pool{axes}d")
-        weight = pool(resize(now.loss_weights * gain**2, self.grid), self.crop)
+        weight = block_means(resize(now.loss_weights * gain**2, self.grid), self.crop)
         return (weight * error**2).flatten(2).sum(2).flatten()
 
 
@@ -100,10 +99,10 @@ class Cascade(nn.Module):
         self.process, self.stages = process, nn.ModuleList(stages)
 
     def bind(self, context: Tensor | None = None, *, bf16: bool = False) -> Steering:
-        stages = self.stages
-
         def steering(z: Tensor, tau: float) -> Tensor:
-            stage = next((one for one in stages if tau >= one.process.tau_min), stages[-1])
+            stage = next(
+                (one for one in self.stages if tau >= one.process.tau_min), self.stages[-1]
+            )
             low = corner(stage.band)
             force = Instant(self.process, tau).gaussian(z)
             force[low] = stage.bind(context if context is None else context[low], bf16=bf16)(

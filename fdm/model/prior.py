@@ -73,9 +73,9 @@ class Prior(nn.Module):
             raise FdmError(f"cannot build {name} with {arguments}: {first_line(error)}") from error
 
     def drift(self, given: Given) -> Drift | None:
-        mean, basis = given.mean[corner(self.space.band)], self.space.basis
         if self.reaction is None:
             return None
+        mean, basis = given.mean[corner(self.space.band)], self.space.basis
         return Drift(self.reaction, self.process, basis, self.layout.grid, mean)
 
     def _steering(self, network: Any, arguments: dict) -> LearnedSteering | Cascade:

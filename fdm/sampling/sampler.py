@@ -27,11 +27,9 @@ from fdm.sampling.integrators import (
 from fdm.sampling.noise import Noise
 
 FEW_STEPS, FEW_LATE_STEPS = 24, 16
-GIVEN_MODES, EARLIER = (
-    12,
-    4.0,
-)  # a hurried sampler starts after these, and ends at this many tau_min
+GIVEN_MODES = 12  # a hurried sampler starts once these have emerged
 LATEST = 0.05  # or sooner, so that the network shapes all but the largest of a smooth field's modes
+EARLIER = 4.0  # it ends at this many tau_min
 LANGEVIN_STEPS = 50
 REMEMBERED = 0.05  # with less signal than this at the clock's end, the start needs no Langevin
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fdm.diffusion.basis import Basis, corner
+from fdm.diffusion.basis import Basis, block_means, corner
 from fdm.errors import require
 
 BIAS = 0.1  # deviations
@@ -32,8 +32,7 @@ def require_alike(standard: Callable[[Tensor], Tensor], fine: Tensor, coarse: Te
         scores = standard(nearest(x, fine.shape[2:]))
         return [one.flatten(2).nanmean(2).double() for one in (x, scores)]
 
-    pool = getattr(torch.nn.functional, f"adaptive_avg_pool{fine.ndim - 2}d")
-    found = [levels(x) for x in (fine, pool(fine, coarse.shape[2:]), coarse)]
+    found = [levels(x) for x in (fine, block_means(fine, coarse.shape[2:]), coarse)]
     value, score = (one - one.mean(0) for one in found[0])
     slope = ((value * score).sum(0) / value.square().sum(0)).nan_to_num()
     points, means, given = ((score - slope * value).mean(0) for value, score in found)

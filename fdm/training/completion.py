@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fdm.diffusion.basis import corner, resize
+from fdm.diffusion.basis import block_means, corner, resize
 from fdm.model.prior import Prior
 from fdm.posterior.paths import denoised
 from fdm.space.gaps import conditioned
@@ -64,7 +64,6 @@ def completed(
 def where_known(model: Prior, fields: Tensor) -> Callable[[Tensor], Tensor]:
     """From errors in each mode to their sum of squares, were all cells like the known ones."""
     space = model.space
-    pool = getattr(torch.nn.functional, f"adaptive_avg_pool{len(space.band)}d")
-    weight = pool(space.known(fields).float(), space.band)
+    weight = block_means(space.known(fields).float(), space.band)
     weight = weight * len(space.c) / weight.flatten(1).sum(1).mean().clamp(min=1)
     return lambda errors: (space.basis.synthesize(errors).square() * weight).flatten(1).sum(1)
