@@ -16,11 +16,12 @@ from benchmarks.drift import drift
 from benchmarks.files import files, lazy
 from benchmarks.interfaces import counts, interfaces
 from benchmarks.inverse import inverse
+from benchmarks.race import race
 from benchmarks.timing import GPU, clock, command, seconds
 from benchmarks.whole import area, texture, traces
 from jsonargparse import auto_cli
 from lightning import Callback, Trainer
-from mnist_quality import evaluations, quality, race, sweep
+from mnist_quality import evaluations, quality, sweep
 from torch.utils.flop_counter import FlopCounterMode
 
 import fdm

@@ -1,7 +1,6 @@
 """The MNIST-SDF experiments of benchmark.py, scored by their texture and by their legibility."""
 
 import csv
-import itertools
 import math
 import sys
 from collections.abc import Iterable
@@ -31,12 +30,6 @@ SAMPLES = 1000
 LABELS = "train-labels-idx1-ubyte", "a25bea736e30d166cdddb491f175f624"  # and its MD5
 TUNING_SEED = 100  # so that no reported sample had a say in the defaults
 SAMPLERS = "flow", "multistep", "exponential", "euler", "DDIM", "DDPM", "PC", "Ito", "Heun"
-PAPER = [
-    "--model.gamma=0.05",
-    "--model.schedule.kind=cosine",
-    "--model.times=uniform",
-    "--sampler={integrator: euler, spacing: uniform, steps: 250}",
-]
 BLIND = f"--model.network={__name__}.Blind"
 CHANGES = {
     "defaults": [],
@@ -96,8 +89,8 @@ def summary(values: np.ndarray | list[float], places: int = 2) -> str:
     return f"{np.mean(values):.{places}f}" + f" ± {error:.{places}f}" * (len(values) > 1)
 
 
-def train(run: Path, steps: int, seed: int, options: list[str]) -> tuple[Model, float, float]:
-    """The demo's model, the seconds in its training steps, and its validation loss."""
+def train(run: Path, steps: int, seed: int, options: list[str]) -> tuple[Model, float]:
+    """The demo's model, and its validation loss."""
     run = run.with_name(f"{run.name.replace(' ', '-')}-{steps}-{seed}")
     settings = {
         "config": "configs/demo.yaml",
@@ -112,8 +105,7 @@ def train(run: Path, steps: int, seed: int, options: list[str]) -> tuple[Model, 
         fit.main([*(f"--{key}={value}" for key, value in settings.items()), *options])
     with (run / "metrics.csv").open() as file:
         (row,) = csv.DictReader(file)
-    seconds = steps * MnistSdf().batch_size / float(row["train/examples_per_second"])
-    return fdm.load(run, trust=[__name__]), seconds, float(row["val/loss"])
+    return fdm.load(run, trust=[__name__]), float(row["val/loss"])
 
 
 def quality(
@@ -160,22 +152,6 @@ def evaluations(
             print(f"{name}, {count} evaluations: {scores}", flush=True)
 
 
-def race(
-    ours: tuple[int, ...] = (700, 900, 1100),
-    paper: tuple[int, ...] = (6000, 9000),
-    root: Path | None = None,
-    seeds: int = 2,
-    out: Path = Path("runs/race"),
-) -> None:
-    """The demo against the paper's process and sampler, with one training for each step count."""
-    judge = Judge(root)
-    for name, budgets, options in ("fdm", ours, []), ("paper", paper, PAPER):
-        for steps, seed in itertools.product(budgets, range(seeds)):
-            model, seconds, _ = train(out / name, steps, seed, options)
-            score = judge([digits(model, seed)])
-            print(f"{name}, seed {seed}: {steps} steps in {seconds:.0f} s, {score}", flush=True)
-
-
 def sweep(
     steps: int,
     root: Path | None = None,
@@ -194,7 +170,7 @@ def sweep(
             runs = [train(out / name, steps, seed, CHANGES[name]) for seed in range(seeds)]
         # Losses compare only at the same rates and clocks.
         same = name == "defaults" or BLIND in CHANGES[name]
-        loss = f", validation loss {summary([run[2] for run in runs], 4)}" * same
+        loss = f", validation loss {summary([run[1] for run in runs], 4)}" * same
         for power in [integrators.POWER, *[7, 50] * (name == "defaults")]:
             with mock.patch.object(integrators, "POWER", power):
                 scores = judge(digits(run[0], TUNING_SEED + k) for k, run in enumerate(runs))
