@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +24,8 @@ def wasserstein(a: Tensor, b: Tensor) -> float:
     edges = torch.cat(
         [torch.arange(len(a) + 1) * len(b), torch.arange(len(b) + 1) * len(a)]
     ).unique()
-    gaps = a.sort(0).values[edges[:-1] // len(b)] - b.sort(0).values[edges[:-1] // len(a)]
+    a, b = (torch.from_numpy(np.sort(x.numpy(force=True), 0)) for x in (a, b))  # torch's is slower
+    gaps = a[edges[:-1] // len(b)] - b[edges[:-1] // len(a)]
     return float((edges.diff() * gaps.square().mean(1)).sum() / edges[-1]) ** 0.5
 
 

@@ -4,14 +4,24 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import conv2d, silu
 
 from fdm.diffusion.steering import Shape
 from fdm.networks.layers import FiLM, LevelEmbedding, zeroed
 
 EMBEDDING = 64
 LARGE = 2048  # cells
-CONVOLUTIONS: dict[int, type[nn.Module]] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+
+
+class Conv1d(nn.Conv1d):
+    """As an image of one row, because torch's own copies channels-last inputs and is slower."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, weight = (one.movedim(1, -1)[:, None].movedim(-1, 1) for one in (x, self.weight))
+        return conv2d(x, weight, self.bias, (1, *self.stride), (0, *self.padding)).squeeze(2)
+
+
+CONVOLUTIONS: dict[int, type[nn.Module]] = {1: Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
 
 class Conv(nn.Module):

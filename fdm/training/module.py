@@ -305,10 +305,11 @@ class ForcedDiffusion(LightningModule):
             return
         self.model.step = step
         loss = trainer.accumulate_grad_batches * torch.stack(self.recent).mean()
-        speed = self.seen / (time.monotonic() - self.since)
-        rates = {"train/examples_per_second": speed, "train/learning_rate": self.rate(step - 1)}
+        rates = {}
         if step % (trainer.log_every_n_steps or 50) == 0 or step == self.steps:
             require_finite_loss(float(loss := trainer.strategy.reduce(loss)), step)
+            rates["train/examples_per_second"] = self.seen / (time.monotonic() - self.since)
+            rates["train/learning_rate"] = self.rate(step - 1)
             if self.bridges and self.bridges.paths:
                 rates["train/effective_paths"] = self.bridges.checked_paths()
             self.recent, self.since, self.seen = [], time.monotonic(), 0
