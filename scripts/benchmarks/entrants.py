@@ -1,5 +1,6 @@
 """azula's and diffusers' own models on pixels. Needs the `benchmark` extra."""
 
+import math
 from abc import ABC, abstractmethod
 from functools import partial
 from typing import ClassVar
@@ -10,8 +11,8 @@ from azula import sample as samplers
 from azula.denoise import KarrasDenoiser
 from azula.nn.layers import SineEncoding
 from azula.nn.unet import UNet
-from azula.noise import VPSchedule
-from diffusers import DDIMScheduler, DDPMScheduler, DPMSolverMultistepScheduler, UNet2DModel
+from azula.noise import VESchedule
+from diffusers import EDMDPMSolverMultistepScheduler, EDMEulerScheduler, UNet2DModel
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
@@ -19,6 +20,9 @@ from benchmarks.timing import GPU, clock
 from fdm.training.devices import has_fast_bf16
 
 BATCH, CATEGORIES = 32, 8
+NOISES = 0.02, 20.0  # the least and the greatest, for data of deviation 1
+MEDIAN, SPREAD = 0.4, 1.3  # of the log-normal noise in training
+TICKS = 20  # diffusers embeds counts of steps, and a quarter of log sigma spans only two
 DEVICE = torch.device("cuda" if GPU else "cpu")
 autocast = partial(torch.autocast, DEVICE.type, torch.bfloat16, has_fast_bf16(DEVICE))
 
@@ -28,9 +32,11 @@ def averaged(old: Tensor, new: Tensor, count: Tensor) -> Tensor:
 
 
 class Entrant(ABC):
-    """Trained with Adam, and with fdm's batch, warm-up, decay, averaging and precision.
+    """The preconditioning and the log-normal noise of Karras et al.
 
-    Like fdm it standardises each channel, and rounds a channel of few values to those values.
+    The libraries' usual uniform times learn digits several times more slowly. It trains with Adam,
+    and with fdm's batch, warm-up, decay, averaging and precision. Like fdm it takes off the mean
+    field, scales each channel, and rounds a channel of few values to those values.
     """
 
     SAMPLERS: ClassVar[dict]
@@ -41,7 +47,7 @@ class Entrant(ABC):
         torch.manual_seed(0)
         began, x = clock(), torch.tensor(fields, device=DEVICE)
         self.shape, self.values = x.shape[1:], [one.unique() for one in x[:100].unbind(1)]
-        self.scale, self.mean = torch.std_mean(x, (0, 2, 3), keepdim=True)
+        self.mean, self.scale = x.mean(0), x.var(0).mean((1, 2), keepdim=True).sqrt()
         x = (x - self.mean) / self.scale
         network = self.build(width, periodic).to(DEVICE, memory_format=torch.channels_last)
         average = AveragedModel(network, avg_fn=averaged)
@@ -51,8 +57,9 @@ class Entrant(ABC):
             self.steps += 1
             optimizer.param_groups[0]["lr"] = rate * min(self.steps / 50, 1, left / 0.6)
             optimizer.zero_grad()
+            sigma = MEDIAN * (SPREAD * torch.randn(BATCH, device=DEVICE)).exp()
             with autocast():
-                loss = self.loss(network, x[torch.randint(len(x), (BATCH,))])
+                loss = self.loss(network, x[torch.randint(len(x), (BATCH,))], sigma.clamp(*NOISES))
             loss.backward()
             nn.utils.clip_grad_norm_(network.parameters(), 1)
             optimizer.step()
@@ -63,7 +70,7 @@ class Entrant(ABC):
     def build(self, width: int, periodic: bool) -> nn.Module: ...
 
     @abstractmethod
-    def loss(self, network: nn.Module, x: Tensor) -> Tensor: ...
+    def loss(self, network: nn.Module, x: Tensor, sigma: Tensor) -> Tensor: ...
 
     @abstractmethod
     def denoise(self, x: Tensor, sampler: str, steps: int) -> Tensor: ...
@@ -103,41 +110,31 @@ class Modulated(nn.Module):
 
 
 class Azula(Entrant):
-    """Its U-Net in the preconditioning of Karras et al."""
-
     SAMPLERS: ClassVar = {
-        "DDPM": samplers.DDPMSampler,
-        "DDIM": samplers.DDIMSampler,
-        "vAB": samplers.vABSampler,
-        "xEAB": samplers.xEABSampler,
+        "multistep": samplers.vABSampler,
+        "Euler": samplers.DDIMSampler,
+        "stochastic": samplers.DDPMSampler,
     }
 
     def build(self, width: int, periodic: bool) -> nn.Module:
-        return KarrasDenoiser(Modulated(self.shape[0], width, periodic), VPSchedule())
+        return KarrasDenoiser(Modulated(self.shape[0], width, periodic), VESchedule(*NOISES))
 
-    def loss(self, network: nn.Module, x: Tensor) -> Tensor:
-        return network.loss(x, torch.rand(len(x), device=DEVICE))
+    def loss(self, network: nn.Module, x: Tensor, sigma: Tensor) -> Tensor:
+        return network.loss(x, (sigma / NOISES[0]).log() / math.log(NOISES[1] / NOISES[0]))
 
     def denoise(self, x: Tensor, sampler: str, steps: int) -> Tensor:
-        return self.SAMPLERS[sampler](self.network, steps=steps, silent=True)(x)
+        x = self.SAMPLERS[sampler](self.network, steps=steps - 1, silent=True)(NOISES[1] * x)
+        return self.network(x, x.new_zeros(())).mean
 
 
 class Diffusers(Entrant):
-    """Its UNet2DModel, which predicts v under the cosine schedule. It cannot wrap around."""
+    """Its UNet2DModel cannot wrap around a periodic axis."""
 
-    process = DDPMScheduler(
-        beta_schedule="squaredcos_cap_v2",
-        prediction_type="v_prediction",
-        clip_sample=False,
-        timestep_spacing="trailing",
-    )
+    process = EDMEulerScheduler(*NOISES, sigma_data=1.0)
     SAMPLERS: ClassVar = {
-        "DDPM": DDPMScheduler.from_config,
-        "DDIM": DDIMScheduler.from_config,
-        "DPM++": DPMSolverMultistepScheduler.from_config,
-        "DPM++ SDE": partial(
-            DPMSolverMultistepScheduler.from_config, algorithm_type="sde-dpmsolver++"
-        ),
+        "multistep": EDMDPMSolverMultistepScheduler,
+        "Euler": EDMEulerScheduler,
+        "stochastic": partial(EDMDPMSolverMultistepScheduler, algorithm_type="sde-dpmsolver++"),
     }
 
     def build(self, width: int, periodic: bool) -> nn.Module:
@@ -151,14 +148,18 @@ class Diffusers(Entrant):
             norm_num_groups=4,
         )
 
-    def loss(self, network: nn.Module, x: Tensor) -> Tensor:
-        noise, t = torch.randn_like(x), torch.randint(len(self.process), (len(x),), device=DEVICE)
-        predicted = network(self.process.add_noise(x, noise, t), t).sample
-        return nn.functional.mse_loss(predicted, self.process.get_velocity(x, noise, t))
+    def loss(self, network: nn.Module, x: Tensor, sigma: Tensor) -> Tensor:
+        level, sigma = self.process.precondition_noise(sigma), sigma.view(-1, 1, 1, 1)
+        noisy = x + sigma * torch.randn_like(x)
+        out = network(self.process.precondition_inputs(noisy, sigma), TICKS * level).sample
+        error = self.process.precondition_outputs(noisy, out, sigma) - x
+        return ((1 + sigma**-2) * error.square()).mean()
 
     def denoise(self, x: Tensor, sampler: str, steps: int) -> Tensor:
-        scheduler = self.SAMPLERS[sampler](self.process.config)
-        scheduler.set_timesteps(steps)
-        for t in scheduler.timesteps:
-            x = scheduler.step(self.network(x, t).sample.float(), t, x).prev_sample
+        scheduler = self.SAMPLERS[sampler](*NOISES, sigma_data=1.0)
+        scheduler.set_timesteps(steps, DEVICE)
+        x = scheduler.init_noise_sigma * x
+        for level in scheduler.timesteps:
+            out = self.network(scheduler.scale_model_input(x, level), TICKS * level).sample
+            x = scheduler.step(out.float(), level, x).prev_sample
         return x

@@ -29,7 +29,7 @@ Name = Literal["digits", "darcy", "flow"]
 SAMPLES = 500
 SPLITS = [5000, 6500, 8000, 9500]  # where training, validation, test and the floor's examples end
 RATES, WIDTHS = (1e-3, 3e-3, 1e-2), (8, 16, 24)
-STEPS, TUNING_STEPS = (2, 4, 8, 16, 32, 64), 16
+STEPS, TUNING_STEPS = (2, 4, 8, 16, 32), 16
 TUNING_SEED = 100
 MARGIN = 0.95  # of its time that a fit is planned to take
 
@@ -119,13 +119,13 @@ class Race:
             labels = {"tool": "fdm", "training": taken, "updates": steps}
             fast = {"bf16": has_fast_bf16(model.device)}
             if share == 1 / 4:
-                self.sampling_curve(model, labels, dict.fromkeys(STEPS[:-1], fast))
+                self.sampling_curve(model, labels, dict.fromkeys(STEPS, fast))
             else:
                 self.measure(model, labels | {"curve": "training"}, steps=TUNING_STEPS, **fast)
 
     def peer(self, kind: Any) -> None:
-        """An eighth of the time picks the rate and the sampler, and a quarter the width."""
-        tool, sampler = kind.__name__.lower(), {"integrator": "DDIM"}
+        """An eighth of the time picks the rate, a quarter the width, and all of it the sampler."""
+        tool, sampler = kind.__name__.lower(), {"integrator": "multistep"}
 
         def trained(share: float, rate: float, width: int) -> tuple[Any, dict]:
             model = kind(self.train, self.name == "flow", share * self.seconds, rate, width)
@@ -144,12 +144,11 @@ class Race:
             return {"integrator": chosen}
 
         short = min((trained(1 / 8, rate, WIDTHS[1]) for rate in RATES), key=score)
-        sampler = best_sampler(short, TUNING_STEPS)
         middle = min((trained(1 / 4, short[1]["rate"], width) for width in WIDTHS), key=score)
         final = trained(1, middle[1]["rate"], middle[1]["width"])
         few, many = best_sampler(final, 4), best_sampler(final, TUNING_STEPS)
-        for (model, labels), options in (short, sampler), (middle, sampler):
-            self.measure(model, labels | {"curve": "training"}, steps=TUNING_STEPS, **options)
+        for model, labels in short, middle:
+            self.measure(model, labels | {"curve": "training"}, steps=TUNING_STEPS, **sampler)
         self.sampling_curve(*final, {n: few if n < 8 else many for n in STEPS})
 
 
@@ -176,7 +175,7 @@ def plot(out: Path) -> None:
 def race(
     names: tuple[Name, ...] = ("digits", "darcy", "flow"),
     root: Path | None = None,
-    seconds: float = 360,
+    seconds: float = 300,
     out: Path = Path("runs/race"),
 ) -> None:
     """Quality against time, beside peers that train for `seconds`. It plots all of `out`."""

@@ -59,7 +59,7 @@ def test_every_shipped_config_trains_previews_and_samples(name, sources, tmp_pat
         options += ["--data.size=500"]
     elif "mnist" in name:
         options += [f"--data.root={sources}"]
-    if name == "paper/mnist.yaml":
+    if name.startswith("paper/mnist"):
         options += ["--model.network_args={widths: [8, 8], modes: 4, blocks: 1}"]
     succeed(
         "fit",

@@ -184,7 +184,7 @@ def test_a_zarr_store_that_lacks_a_chunk(tmp_path):
 
 def test_a_large_file_is_unpacked_in_pieces_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(unpack, "EAGER_BYTES", 0)
-    monkeypatch.setattr(unpack, "BLOCK", 2**14)
+    monkeypatch.setattr(unpack, "BLOCK", 2**16)
     monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
     (killed := scratch / f"{unpack.PREFIX}killed").mkdir(parents=True)
     (killed / "arrays.h5").touch()

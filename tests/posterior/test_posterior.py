@@ -134,7 +134,7 @@ def parted(count):
     return source_of(prior, c.tolist(), 1), measure(matrix, values), values, exact
 
 
-@pytest.mark.parametrize("count", [17, 100, 1000])
+@pytest.mark.parametrize("count", [17, 100, 500])
 def test_the_weights_of_separate_modes(count, monkeypatch):
     monkeypatch.setattr("fdm.posterior.lookahead.SHARES", (1.0, 0.1, 0.001))  # for speed
     source, measurement, values, exact = parted(count)
