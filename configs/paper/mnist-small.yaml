@@ -10,6 +10,7 @@ model:
   network: fdm.networks.UNO
   network_args: {widths: [16, 32, 32], modes: 8, blocks: 1}
   optimizer: adam
+  learning_rate: 0.01
   times: uniform
   bf16: false
 trainer:

@@ -52,7 +52,7 @@ class Entrant(ABC):
         network = self.build(width, periodic).to(DEVICE, memory_format=torch.channels_last)
         average = AveragedModel(network, avg_fn=averaged)
         optimizer = torch.optim.Adam(network.parameters(), betas=(0.9, 0.99), fused=True)
-        self.steps = 0
+        self.steps, self.seconds = 0, seconds
         while (left := 1 - (clock() - began) / seconds) > 0:
             self.steps += 1
             optimizer.param_groups[0]["lr"] = rate * min(self.steps / 50, 1, left / 0.6)
@@ -76,7 +76,9 @@ class Entrant(ABC):
     def denoise(self, x: Tensor, sampler: str, steps: int) -> Tensor: ...
 
     @torch.no_grad()
-    def sample(self, num: int, *, seed: int, steps: int, integrator: str) -> np.ndarray:
+    def sample(
+        self, num: int, *, seed: int, steps: int, integrator: str = "multistep"
+    ) -> np.ndarray:
         torch.manual_seed(seed)
         starts = torch.randn(num, *self.shape, device=DEVICE).split(1024 if GPU else BATCH)
         with autocast():

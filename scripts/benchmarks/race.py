@@ -1,4 +1,4 @@
-"""fdm's defaults against azula's and diffusers' tuned models, in training and in sampling time."""
+"""fdm against azula's and diffusers' own models, in training and in sampling time."""
 
 import json
 from collections.abc import Callable
@@ -25,13 +25,14 @@ from fdm.plotting import figures
 from fdm.training.devices import has_fast_bf16
 
 Name = Literal["digits", "darcy", "flow"]
+Entry = tuple[Any, dict]  # a trained model, and its labels
 
 SAMPLES = 500
 SPLITS = [5000, 6500, 8000, 9500]  # where training, validation, test and the floor's examples end
 RATES, WIDTHS = (1e-3, 3e-3, 1e-2), (8, 16, 24)
 STEPS, TUNING_STEPS = (2, 4, 8, 16, 32), 16
 TUNING_SEED = 100
-MARGIN = 0.95  # of its time that a fit is planned to take
+PILOT, MARGIN = 20, 0.92  # steps that time a fit, and the share of its time that it plans for
 
 
 def examples(name: Name, root: Path | None, out: Path) -> np.ndarray:
@@ -79,7 +80,24 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return work(), clock() - began
 
 
+class Fdm:
+    """`fdm.fit`, for as many steps as two short fits say will take `seconds`."""
+
+    def __init__(
+        self, fields: np.ndarray, periodic: bool, seconds: float, rate: float = 0, width: int = 0
+    ) -> None:
+        options = QUIET | {"channel_axis": 1, "periodic": [2, 3] * periodic}
+        tuned = {"learning_rate": rate, "network_args": {"width": width}} if rate else {}
+        fit = partial(fdm.fit, fields, **options, **tuned)
+        start, longer = (timed(partial(fit, max_steps=steps))[1] for steps in (1, 1 + PILOT))
+        self.steps = max(1, int(PILOT * (MARGIN * seconds - start) / (longer - start)))
+        model, self.seconds = timed(partial(fit, max_steps=self.steps))
+        self.sample = partial(model.sample, bf16=has_fast_bf16(model.device))
+
+
 class Race:
+    """Every tool gets the same tries, which are scored on validation data."""
+
     def __init__(self, name: Name, fields: np.ndarray, seconds: float, out: Path) -> None:
         self.train, validation, test, others, _ = np.split(np.array(fields), SPLITS)
         self.tuning, self.test = (Judge(name, self.train, one) for one in (validation, test))
@@ -91,65 +109,49 @@ class Race:
         row(self.name, *found.values())
         self.rows.append(found)
 
-    def measure(self, model: Any, labels: dict, **options: Any) -> np.ndarray:
-        samples, taken = timed(partial(model.sample, SAMPLES, seed=0, **options))
-        self.record(labels | options | {"sampling": taken} | self.test(samples))
-        return samples
+    def trained(self, kind: Any, share: float, **settings: float) -> Entry:
+        model = kind(self.train, self.name == "flow", share * self.seconds, **settings)
+        tool = kind.__name__.lower() + ", untuned" * (not settings)
+        return model, {"tool": tool, "training": model.seconds, "updates": model.steps} | settings
 
-    def sampling_curve(self, model: Any, labels: dict, choices: dict[int, dict]) -> None:
-        for steps, options in choices.items():
-            samples = self.measure(model, labels | {"curve": "sampling"}, steps=steps, **options)
-            if steps == TUNING_STEPS:
-                self.rows.append(self.rows[-1] | {"curve": "training"})
+    def score(self, entry: Entry, steps: int = TUNING_STEPS, **options: str) -> float:
+        samples = entry[0].sample(SAMPLES // 2, seed=TUNING_SEED, steps=steps, **options)
+        found = self.tuning(samples)["distance"]
+        row("try", *entry[1].values(), steps, *options.values(), found)
+        return found
+
+    def measure(self, entry: Entry, curve: str, steps: int = TUNING_STEPS, **options: str) -> None:
+        model, labels = entry[0], entry[1] | {"curve": curve, "steps": steps} | options
+        samples, taken = timed(partial(model.sample, SAMPLES, seed=0, steps=steps, **options))
+        self.record(labels | {"sampling": taken} | self.test(samples))
         np.save(self.out / f"{self.name}-{labels['tool']}.npy", samples[:16])
+        if (curve, steps) == ("sampling", TUNING_STEPS):
+            self.rows.append(self.rows[-1] | {"curve": "training"})
 
-    def ours(self) -> None:
-        """Fits for a quarter of the peers' time, for less, and for more until they are beaten."""
-        best = min(one["distance"] for one in self.rows if one["tool"] != "floor")
-        options = QUIET | {"channel_axis": 1, "periodic": [2, 3] if self.name == "flow" else []}
-        fit = partial(fdm.fit, self.train, **options)
-        start, longer = [timed(partial(fit, max_steps=n))[1] for n in (1, 1, 41)][1:]  # one imports
-        for share in 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1:
-            if share > 1 / 4 and any(
-                x["distance"] <= best for x in self.rows if x["tool"] == "fdm"
-            ):
-                break
-            steps = max(1, int(40 * (MARGIN * share * self.seconds - start) / (longer - start)))
-            model, taken = timed(partial(fit, max_steps=steps))
-            labels = {"tool": "fdm", "training": taken, "updates": steps}
-            fast = {"bf16": has_fast_bf16(model.device)}
-            if share == 1 / 4:
-                self.sampling_curve(model, labels, dict.fromkeys(STEPS, fast))
-            else:
-                self.measure(model, labels | {"curve": "training"}, steps=TUNING_STEPS, **fast)
+    def tuned(self, kind: Any) -> Entry:
+        """Fits for an eighth of the time pick the rate, and fits for a quarter the width."""
+        fit = partial(self.trained, kind)
+        short = min((fit(1 / 8, rate=rate, width=WIDTHS[1]) for rate in RATES), key=self.score)
+        self.measure(short, "training")
+        rate = short[1]["rate"]
+        return min((fit(1 / 4, rate=rate, width=width) for width in WIDTHS), key=self.score)
 
     def peer(self, kind: Any) -> None:
-        """An eighth of the time picks the rate, a quarter the width, and all of it the sampler."""
-        tool, sampler = kind.__name__.lower(), {"integrator": "multistep"}
+        self.measure(middle := self.tuned(kind), "training")
+        final = self.trained(kind, 1, rate=middle[1]["rate"], width=middle[1]["width"])
+        few, many = (
+            min(kind.SAMPLERS, key=lambda one, n=n: self.score(final, n, integrator=one))
+            for n in (4, TUNING_STEPS)
+        )
+        for steps in STEPS:
+            self.measure(final, "sampling", steps, integrator=few if steps < 8 else many)
 
-        def trained(share: float, rate: float, width: int) -> tuple[Any, dict]:
-            model = kind(self.train, self.name == "flow", share * self.seconds, rate, width)
-            labels = {"tool": tool, "training": share * self.seconds, "updates": model.steps}
-            return model, labels | {"rate": rate, "width": width}
-
-        def score(entry: tuple[Any, dict], steps: int = TUNING_STEPS, **options: str) -> float:
-            options = sampler | options
-            samples = entry[0].sample(SAMPLES // 2, seed=TUNING_SEED, steps=steps, **options)
-            found = self.tuning(samples)["distance"]
-            row("try", *entry[1].values(), steps, *options.values(), found)
-            return found
-
-        def best_sampler(entry: tuple[Any, dict], steps: int) -> dict:
-            chosen = min(kind.SAMPLERS, key=lambda one: score(entry, steps, integrator=one))
-            return {"integrator": chosen}
-
-        short = min((trained(1 / 8, rate, WIDTHS[1]) for rate in RATES), key=score)
-        middle = min((trained(1 / 4, short[1]["rate"], width) for width in WIDTHS), key=score)
-        final = trained(1, middle[1]["rate"], middle[1]["width"])
-        few, many = best_sampler(final, 4), best_sampler(final, TUNING_STEPS)
-        for model, labels in short, middle:
-            self.measure(model, labels | {"curve": "training"}, steps=TUNING_STEPS, **sampler)
-        self.sampling_curve(*final, {n: few if n < 8 else many for n in STEPS})
+    def ours(self) -> None:
+        """fdm stops at a quarter of the time, and keeps its own choice of sampler."""
+        fdm.fit(self.train[:64], channel_axis=1, max_steps=1, **QUIET)  # which imports
+        final = self.tuned(Fdm)
+        for steps in STEPS:
+            self.measure(final, "sampling", steps)
 
 
 def plot(out: Path) -> None:
@@ -158,10 +160,11 @@ def plot(out: Path) -> None:
     for column, (name, rows) in zip(grid.T, found.items(), strict=True):
         floor = np.mean([one["distance"] for one in rows if one["tool"] == "floor"])
         for axes, curve in zip(column, ("training", "sampling"), strict=True):
-            for tool in "fdm", "azula", "diffusers":
+            for tool in "fdm", "azula", "diffusers", "fdm, untuned":
                 own = [one for one in rows if (one["tool"], one["curve"]) == (tool, curve)]
                 axes.loglog(
-                    *zip(*[(one[curve], one["distance"]) for one in own], strict=True),
+                    [one[curve] for one in own],
+                    [one["distance"] for one in own],
                     "o-",
                     label=tool,
                 )
@@ -187,5 +190,6 @@ def race(
         contest.peer(Azula)
         contest.peer(Diffusers)
         contest.ours()
+        contest.measure(contest.trained(Fdm, 1 / 4), "training")
         (out / f"{name}.json").write_text(json.dumps(contest.rows))
     plot(out)
