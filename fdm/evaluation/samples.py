@@ -17,6 +17,7 @@ from fdm.space.space import Space, normalize
 
 RESAMPLES = 40
 COMPONENTS = 4
+CONSTANT = 1e-3  # a summary that varies less than this beside the others holds only rounding
 MAX_TEST = 2000  # rows in a two-sample test, whose memory is quadratic
 MAX_NEIGHBOUR_VALUES = 2**27
 COPY = 0.25  # of the typical distance from a held-out field to the training set
@@ -46,7 +47,7 @@ class Summaries:
         self.filters = [octave == number for number in octave.unique()] + [k >= 0]
         raw = self._raw(train).double()
         self.centre, scale = raw.mean(0), raw.std(0)
-        scale = torch.where(scale > 1e-6 * scale.max(), 1 / scale, 0)
+        scale = torch.where(scale > CONSTANT * scale.max(), 1 / scale, 0)
         standard = (raw - self.centre) * scale
         values, vectors = torch.linalg.eigh(standard.T @ standard / len(raw))
         ridge = 0.01 + len(values) / len(raw)

@@ -34,12 +34,14 @@ class Conv(nn.Module):
         stride = stride or (1,) * len(shape.grid)
         kernel = tuple(step + 2 for step in stride)
         padding = tuple(int(not periodic) for periodic in shape.periodic)
-        self.wrap = [int(periodic) for periodic in reversed(shape.periodic) for _ in range(2)]
+        self.wrapped = [1 + axis for axis, periodic in enumerate(shape.periodic) if periodic]
         self.conv = CONVOLUTIONS[len(stride)](inputs, outputs, kernel, stride, padding)
 
     def forward(self, x: Tensor) -> Tensor:
-        if any(self.wrap):
-            x = channels_last(nn.functional.pad(x, self.wrap, "circular"))
+        for axis in self.wrapped:  # circular padding would lose the memory order, and is slower
+            size = x.shape[1 + axis]
+            cells = torch.arange(-1, size + 1, device=x.device) % size
+            x = x.movedim(1, -1).index_select(axis, cells).movedim(-1, 1)
         return self.conv(x)
 
 

@@ -305,11 +305,12 @@ class ForcedDiffusion(LightningModule):
             return
         self.model.step = step
         loss = trainer.accumulate_grad_batches * torch.stack(self.recent).mean()
-        rates = {}
-        if step % (trainer.log_every_n_steps or 50) == 0 or step == self.steps:
-            require_finite_loss(float(loss := trainer.strategy.reduce(loss)), step)
+        rates, due = {}, step % (trainer.log_every_n_steps or 50) == 0 or step == self.steps
+        if due or trainer.should_stop:  # when Lightning writes them
             rates["train/examples_per_second"] = self.seen / (time.monotonic() - self.since)
             rates["train/learning_rate"] = self.rate(step - 1)
+        if due:
+            require_finite_loss(float(loss := trainer.strategy.reduce(loss)), step)
             if self.bridges and self.bridges.paths:
                 rates["train/effective_paths"] = self.bridges.checked_paths()
             self.recent, self.since, self.seen = [], time.monotonic(), 0

@@ -8,10 +8,11 @@ from scipy import linalg, stats
 from scipy.spatial.distance import cdist, pdist
 
 import fdm
+from fdm.diffusion.basis import Basis
 from fdm.evaluation import features
 from fdm.evaluation.distances import energy_terms, energy_test, sliced_wasserstein, wasserstein
 from fdm.evaluation.ensembles import Calibration
-from fdm.evaluation.samples import Encoder, compare, gaussian_fit, memorisation
+from fdm.evaluation.samples import Encoder, Summaries, compare, gaussian_fit, memorisation
 from fdm.evaluation.uncertainty import standard_error
 from fdm.plotting.feature_report import FeatureScore
 from fdm.plotting.report import Report
@@ -232,3 +233,19 @@ def test_scores_go_by_area_and_errors_by_the_anomaly():
     cap = (1 - np.sin(np.pi / 3)) / 2
     assert calibration.scores()["mean_absolute_error"] == pytest.approx(cap)
     assert calibration.scores()["relative_error"] == pytest.approx(cap**0.5 / 2)
+
+
+def test_a_negligible_error_does_not_condemn_samples_of_dealiased_fields():
+    """Their finest octave has no skewness at all, so any would be a huge number of deviations."""
+    torch.manual_seed(0)
+    basis, kept = Basis(("fourier", "fourier")), torch.fft.fftfreq(32).abs() < 1 / 3
+    x = torch.fft.ifft2(torch.fft.fft2(torch.randn(600, 1, 32, 32)) * kept * kept[:, None]).real
+    x += 1e-5 * torch.randn_like(x)
+    summaries = Summaries(basis, basis.analyze(x[:200]))
+
+    def distance(error):
+        sets = x[200:400] + error * torch.randn_like(x[:200]), x[400:]
+        terms = energy_terms(*(summaries(basis.analyze(one)) for one in sets))
+        return float(sum(term.mean() for term in terms))
+
+    assert distance(1e-3) < 0.1 and distance(0.3) > 1
