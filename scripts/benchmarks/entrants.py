@@ -21,14 +21,15 @@ from fdm.training.devices import has_fast_bf16
 
 BATCH, CATEGORIES = 32, 8
 NOISES = 0.02, 20.0  # the least and the greatest, for data of deviation 1
+RANGES = {"whole": NOISES, "middle": (0.08, 4.0)}  # few steps may do better on less of it
 MEDIAN, SPREAD = 0.4, 1.3  # of the log-normal noise in training
 TICKS = 20  # diffusers embeds counts of steps, and a quarter of log sigma spans only two
 DEVICE = torch.device("cuda" if GPU else "cpu")
 autocast = partial(torch.autocast, DEVICE.type, torch.bfloat16, has_fast_bf16(DEVICE))
 
 
-def averaged(old: Tensor, new: Tensor, count: Tensor) -> Tensor:
-    return old.lerp(new, 1 - ((1 + count) / (10 + count)).clamp(max=0.999))
+def averaged(old: list[Tensor], new: list[Tensor], count: Tensor) -> None:
+    torch._foreach_lerp_(old, new, max(0.001, 9 / (10 + int(count))))
 
 
 class Entrant(ABC):
@@ -36,7 +37,7 @@ class Entrant(ABC):
 
     The libraries' usual uniform times learn digits several times more slowly. It trains with Adam,
     and with fdm's batch, warm-up, decay, averaging and precision. Like fdm it takes off the mean
-    field, scales each channel, and rounds a channel of few values to those values.
+    field, scales each channel, and starts from a Gaussian fit, and rounds a channel of few values.
     """
 
     SAMPLERS: ClassVar[dict]
@@ -45,12 +46,14 @@ class Entrant(ABC):
         self, fields: np.ndarray, periodic: bool, seconds: float, rate: float, width: int
     ) -> None:
         torch.manual_seed(0)
+        torch.backends.cudnn.benchmark = True
         began, x = clock(), torch.tensor(fields, device=DEVICE)
         self.shape, self.values = x.shape[1:], [one.unique() for one in x[:100].unbind(1)]
         self.mean, self.scale = x.mean(0), x.var(0).mean((1, 2), keepdim=True).sqrt()
         x = (x - self.mean) / self.scale
+        self.factors = x[:2000] / len(x[:2000]) ** 0.5
         network = self.build(width, periodic).to(DEVICE, memory_format=torch.channels_last)
-        average = AveragedModel(network, avg_fn=averaged)
+        average = AveragedModel(network, multi_avg_fn=averaged)
         optimizer = torch.optim.Adam(network.parameters(), betas=(0.9, 0.99), fused=True)
         self.steps, self.seconds = 0, seconds
         while (left := 1 - (clock() - began) / seconds) > 0:
@@ -66,6 +69,10 @@ class Entrant(ABC):
             average.update_parameters(network)
         self.network = average.module.eval()
 
+    @classmethod
+    def choices(cls) -> list[dict[str, str]]:
+        return [{"integrator": one, "noises": part} for one in cls.SAMPLERS for part in RANGES]
+
     @abstractmethod
     def build(self, width: int, periodic: bool) -> nn.Module: ...
 
@@ -73,16 +80,23 @@ class Entrant(ABC):
     def loss(self, network: nn.Module, x: Tensor, sigma: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def denoise(self, x: Tensor, sampler: str, steps: int) -> Tensor: ...
+    def denoise(self, x: Tensor, sampler: str, steps: int, noises: tuple) -> Tensor: ...
 
     @torch.no_grad()
     def sample(
-        self, num: int, *, seed: int, steps: int, integrator: str = "multistep"
+        self,
+        num: int,
+        *,
+        seed: int,
+        steps: int,
+        integrator: str = "multistep",
+        noises: str = "whole",
     ) -> np.ndarray:
         torch.manual_seed(seed)
-        starts = torch.randn(num, *self.shape, device=DEVICE).split(1024 if GPU else BATCH)
+        x = torch.tensordot(torch.randn(num, len(self.factors), device=DEVICE), self.factors, 1)
+        starts = (x + RANGES[noises][1] * torch.randn_like(x)).split(1024 if GPU else 64)
         with autocast():
-            x = torch.cat([self.denoise(one, integrator, steps) for one in starts])
+            x = torch.cat([self.denoise(one, integrator, steps, RANGES[noises]) for one in starts])
         x = x.nan_to_num() * self.scale + self.mean
         for channel, values in zip(x.unbind(1), self.values, strict=True):
             if len(values) <= CATEGORIES:
@@ -114,7 +128,6 @@ class Modulated(nn.Module):
 class Azula(Entrant):
     SAMPLERS: ClassVar = {
         "multistep": samplers.vABSampler,
-        "Euler": samplers.DDIMSampler,
         "stochastic": samplers.DDPMSampler,
     }
 
@@ -124,9 +137,10 @@ class Azula(Entrant):
     def loss(self, network: nn.Module, x: Tensor, sigma: Tensor) -> Tensor:
         return network.loss(x, (sigma / NOISES[0]).log() / math.log(NOISES[1] / NOISES[0]))
 
-    def denoise(self, x: Tensor, sampler: str, steps: int) -> Tensor:
-        x = self.SAMPLERS[sampler](self.network, steps=steps - 1, silent=True)(NOISES[1] * x)
-        return self.network(x, x.new_zeros(())).mean
+    def denoise(self, x: Tensor, sampler: str, steps: int, noises: tuple) -> Tensor:
+        denoiser = KarrasDenoiser(self.network.backbone, VESchedule(*noises))
+        x = self.SAMPLERS[sampler](denoiser, steps=steps - 1, silent=True)(x)
+        return denoiser(x, x.new_zeros(())).mean
 
 
 class Diffusers(Entrant):
@@ -135,7 +149,6 @@ class Diffusers(Entrant):
     process = EDMEulerScheduler(*NOISES, sigma_data=1.0)
     SAMPLERS: ClassVar = {
         "multistep": EDMDPMSolverMultistepScheduler,
-        "Euler": EDMEulerScheduler,
         "stochastic": partial(EDMDPMSolverMultistepScheduler, algorithm_type="sde-dpmsolver++"),
     }
 
@@ -157,10 +170,9 @@ class Diffusers(Entrant):
         error = self.process.precondition_outputs(noisy, out, sigma) - x
         return ((1 + sigma**-2) * error.square()).mean()
 
-    def denoise(self, x: Tensor, sampler: str, steps: int) -> Tensor:
-        scheduler = self.SAMPLERS[sampler](*NOISES, sigma_data=1.0)
+    def denoise(self, x: Tensor, sampler: str, steps: int, noises: tuple) -> Tensor:
+        scheduler = self.SAMPLERS[sampler](*noises, sigma_data=1.0)
         scheduler.set_timesteps(steps, DEVICE)
-        x = scheduler.init_noise_sigma * x
         for level in scheduler.timesteps:
             out = self.network(scheduler.scale_model_input(x, level), TICKS * level).sample
             x = scheduler.step(out.float(), level, x).prev_sample

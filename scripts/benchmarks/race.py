@@ -1,6 +1,7 @@
 """fdm against azula's and diffusers' own models, in training and in sampling time."""
 
 import json
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from benchmarks import problems
 from benchmarks.cells import QUIET, row
 from benchmarks.inverse import stored
 from benchmarks.legibility import frechet
-from benchmarks.timing import clock
+from benchmarks.timing import GPU, clock
 from fdm.data.mnist import MD5, MnistSdf, cached_distances, read_idx
 from fdm.diffusion.basis import Basis
 from fdm.evaluation.distances import energy_terms
@@ -32,7 +33,8 @@ SPLITS = [5000, 6500, 8000, 9500]  # where training, validation, test and the fl
 RATES, WIDTHS = (1e-3, 3e-3, 1e-2), (8, 16, 24)
 STEPS, TUNING_STEPS = (2, 4, 8, 16, 32), 16
 TUNING_SEED = 100
-PILOT, MARGIN = 20, 0.92  # steps that time a fit, and the share of its time that it plans for
+PILOT = 1000 if GPU else 20  # steps that time a fit
+MARGIN = 0.92  # the share of its time that it plans for
 
 
 def examples(name: Name, root: Path | None, out: Path) -> np.ndarray:
@@ -90,7 +92,10 @@ class Fdm:
         tuned = {"learning_rate": rate, "network_args": {"width": width}} if rate else {}
         fit = partial(fdm.fit, fields, **options, **tuned)
         start, longer = (timed(partial(fit, max_steps=steps))[1] for steps in (1, 1 + PILOT))
-        self.steps = max(1, int(PILOT * (MARGIN * seconds - start) / (longer - start)))
+        assert start < min(longer, MARGIN * seconds), (
+            "the fit cannot be timed; give it more seconds"
+        )
+        self.steps = math.ceil(PILOT * (MARGIN * seconds - start) / (longer - start))
         model, self.seconds = timed(partial(fit, max_steps=self.steps))
         self.sample = partial(model.sample, bf16=has_fast_bf16(model.device))
 
@@ -128,28 +133,30 @@ class Race:
         if (curve, steps) == ("sampling", TUNING_STEPS):
             self.rows.append(self.rows[-1] | {"curve": "training"})
 
-    def tuned(self, kind: Any) -> Entry:
+    def tuned(self, kind: Any) -> tuple[Entry, Entry]:
         """Fits for an eighth of the time pick the rate, and fits for a quarter the width."""
         fit = partial(self.trained, kind)
         short = min((fit(1 / 8, rate=rate, width=WIDTHS[1]) for rate in RATES), key=self.score)
-        self.measure(short, "training")
         rate = short[1]["rate"]
-        return min((fit(1 / 4, rate=rate, width=width) for width in WIDTHS), key=self.score)
+        return short, min((fit(1 / 4, rate=rate, width=width) for width in WIDTHS), key=self.score)
 
     def peer(self, kind: Any) -> None:
-        self.measure(middle := self.tuned(kind), "training")
+        short, middle = self.tuned(kind)
         final = self.trained(kind, 1, rate=middle[1]["rate"], width=middle[1]["width"])
         few, many = (
-            min(kind.SAMPLERS, key=lambda one, n=n: self.score(final, n, integrator=one))
+            min(kind.choices(), key=lambda one, n=n: self.score(final, n, **one))
             for n in (4, TUNING_STEPS)
         )
+        for entry in short, middle:
+            self.measure(entry, "training", **many)
         for steps in STEPS:
-            self.measure(final, "sampling", steps, integrator=few if steps < 8 else many)
+            self.measure(final, "sampling", steps, **(few if steps < 8 else many))
 
     def ours(self) -> None:
         """fdm stops at a quarter of the time, and keeps its own choice of sampler."""
         fdm.fit(self.train[:64], channel_axis=1, max_steps=1, **QUIET)  # which imports
-        final = self.tuned(Fdm)
+        short, final = self.tuned(Fdm)
+        self.measure(short, "training")
         for steps in STEPS:
             self.measure(final, "sampling", steps)
 
