@@ -43,7 +43,8 @@ def examples(name: Name, root: Path | None, out: Path) -> np.ndarray:
     if name == "darcy":
         return np.stack([*problems.darcy_pairs(SPLITS[-1], 3).values()], 1)
     path = stored(out / "flow.npy", partial(problems.vorticities, SPLITS[-1], 3))
-    return np.load(path)[:, None].astype("f4")
+    paths = np.stack(np.split(np.load(path).astype("f4"), 20), 1)  # none may straddle a split
+    return paths.reshape(-1, 1, *paths.shape[2:])
 
 
 class Judge:
