@@ -1,12 +1,14 @@
 """The command line. A command's module, and torch with it, is imported only when it runs."""
 
 import argparse
+import gc
 import importlib
 import re
 import signal
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from types import ModuleType
 
 from fdm.errors import FdmError, Interrupted
 from fdm.resources import STOP_SIGNALS, handling_stops
@@ -20,7 +22,9 @@ COMMANDS = {
 TRY_AGAIN = 75  # EX_TEMPFAIL: the status of an interrupted command
 
 
-def main(arguments: list[str] | None = None) -> int:
+def main(
+    arguments: list[str] | None = None, load: Callable[[str], ModuleType] = importlib.import_module
+) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(
         prog="fdm",
@@ -35,7 +39,7 @@ def main(arguments: list[str] | None = None) -> int:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {spell(str(message), flags)}\n"
     try:
         with handling_stops(interrupt):
-            command = importlib.import_module(f"fdm.cli.{name}")
+            command = load(f"fdm.cli.{name}")
             flags |= command.FLAGS
             command.main(arguments[1:])
     except (Interrupted, KeyboardInterrupt) as error:
@@ -50,8 +54,18 @@ def main(arguments: list[str] | None = None) -> int:
     return 0
 
 
+def import_for_good(name: str) -> ModuleType:
+    """Hide the libraries from the garbage collector, which would spend seconds on them."""
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def program() -> None:
-    status = main()
+    status = main(load=import_for_good)
     for number in STOP_SIGNALS:  # a launcher signals the other ranks as soon as one has exited
         signal.signal(number, signal.SIG_IGN)
     sys.exit(status)

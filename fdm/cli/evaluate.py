@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import fdm
+from fdm.api import judging
 from fdm.cli.measuring import Measured, read_all
 from fdm.cli.parsing import call, chosen, flags
 from fdm.evaluation.features import Name
@@ -89,7 +90,7 @@ def evaluate(
         operator=operator,
     )
     kinds = [first, *(also or [])]
-    report = fdm.evaluate(
+    report = judging.evaluate(
         model,
         data=data,
         out=out,
