@@ -68,12 +68,18 @@ class Measurement:
         strength, top, gram = self._leading
         rest = (strength * (diagonal + low.square().sum(0))).index_fill(0, top, 0)
         level = 1 + rest.max() / 2
-        block = diagonal[top].diag() + low[:, top].T @ low[:, top]
-        core = torch.linalg.solve(level * torch.eye(len(top)).to(gram) + block @ gram, block)
+        own, shared = diagonal[top], low[:, top]
+
+        def block(g: Tensor) -> Tensor:
+            return own * g + g @ shared.T @ shared
+
+        core = block(gram)
+        core.diagonal().add_(level)
+        factorised = torch.linalg.lu_factor(core.T)
 
         def precondition(r: Tensor) -> Tensor:
             x = self.blank.new_zeros(len(r), len(self.blank))
-            x[:, top] = self.transpose(r)[:, top] @ core
+            x[:, top] = torch.linalg.lu_solve(*factorised, block(self.transpose(r)[:, top]).T).T
             return (r - self(x)) / level
 
         return lambda r: conjugate_gradients(system, precondition, r)
