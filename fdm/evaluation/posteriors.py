@@ -20,7 +20,7 @@ from fdm.model.observation import Correlated, Errors, several
 from fdm.posterior.forward import bind
 from fdm.posterior.operators import Points, supported
 from fdm.space import numbers
-from fdm.space.gaps import smooth_fill
+from fdm.space.gaps import filled
 from fdm.space.layout import Stack, spread_out, squeezed
 from fdm.space.ridge import fit_ridge
 
@@ -58,7 +58,7 @@ class Measuring:
     @staticmethod
     def whole(field: np.ndarray) -> torch.Tensor:
         x = torch.tensor(field).double()[None]
-        return x if x.isfinite().all() else smooth_fill(x, x.isfinite())
+        return filled(x)
 
     @torch.no_grad()
     def __call__(self, key: int, field: np.ndarray) -> list[np.ndarray]:

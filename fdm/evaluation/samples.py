@@ -11,7 +11,7 @@ from fdm.diffusion.basis import Basis
 from fdm.evaluation.distances import energy_terms, energy_test, nearest, project, wasserstein
 from fdm.evaluation.uncertainty import standard_error
 from fdm.model.laws import principal_factors
-from fdm.space.gaps import smooth_fill
+from fdm.space.gaps import filled
 from fdm.space.layout import Layout, Stack, spread_out
 from fdm.space.space import Space, normalize
 
@@ -27,9 +27,8 @@ def gaussian_fit(train: np.ndarray, num: int) -> np.ndarray:
     """Draws with the examples' mean and their full covariance."""
     x, rng = torch.from_numpy(train), np.random.default_rng(0)
     mean = x.nanmean(0, dtype=torch.float64)
-    centred = x - mean if x.isfinite().all() else smooth_fill(x - mean, x.isfinite())
     weights = rng.standard_normal((num, len(train))) / math.sqrt(len(train) - 1)
-    return mean.numpy() + np.tensordot(weights, centred.numpy(), 1)
+    return mean.numpy() + np.tensordot(weights, filled(x - mean).numpy(), 1)
 
 
 class Summaries:
@@ -83,8 +82,7 @@ class Encoder:
         self.unit = (space.unit if any(space.marginals) else space.scale).cpu()
 
     def __call__(self, fields: np.ndarray) -> Tensor:
-        x = normalize(torch.from_numpy(fields), self.mean, self.unit)
-        x = x if x.isfinite().all() else smooth_fill(x, x.isfinite())
+        x = filled(normalize(torch.from_numpy(fields), self.mean, self.unit))
         return self.basis.analyze(x * (self.areas * self.mean.isfinite()).float(), self.modes)
 
 

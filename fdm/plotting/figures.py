@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from fdm.diffusion.basis import Basis
 from fdm.io.files import replacing
 from fdm.space.axis import Axis
-from fdm.space.gaps import smooth_fill
+from fdm.space.gaps import filled
 from fdm.space.layout import Layout
 
 MAX_CHANNELS = 4
@@ -194,7 +194,7 @@ def spectra(sets: dict[str, np.ndarray], layout: Layout) -> Figure:
     used = np.flatnonzero(counts)
     for name, fields in sets.items():
         x = torch.tensor(fields) - centre
-        power = basis.analyze(smooth_fill(x, x.isfinite())).square().mean(0).flatten(1).numpy()
+        power = basis.analyze(filled(x)).square().mean(0).flatten(1).numpy()
         for channel, axes in enumerate(grid[0]):
             mean = np.bincount(shells, power[channel])[used] / counts[used]
             axes.plot(used + 1, mean, label=name, color=COLOURS.get(name))

@@ -42,6 +42,11 @@ def smooth_fill(x: Tensor, known: Tensor) -> Tensor:
     return torch.where(known, x, guess)
 
 
+def filled(x: Tensor) -> Tensor:
+    """With its NaNs, if it has any, filled smoothly."""
+    return x if (known := x.isfinite()).all() else smooth_fill(x, known)
+
+
 def conditioned(
     basis: Basis,
     drawn: Tensor,

@@ -2,7 +2,9 @@
 
 import json
 import math
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -91,7 +93,11 @@ class Fdm:
     ) -> None:
         options = QUIET | {"channel_axis": 1, "periodic": [2, 3] * periodic}
         tuned = {"learning_rate": rate, "network_args": {"width": width}} if rate else {}
-        fit = partial(fdm.fit, fields, **options, **tuned)
+
+        def fit(max_steps: int) -> fdm.Model:
+            with redirect_stdout(sys.stderr):
+                return fdm.fit(fields, max_steps=max_steps, **options, **tuned)
+
         start, longer = (timed(partial(fit, max_steps=steps))[1] for steps in (1, 1 + PILOT))
         assert start < min(longer, MARGIN * seconds), (
             "the fit cannot be timed; give it more seconds"
