@@ -11,7 +11,7 @@ from fdm.posterior.lookahead import Lookahead, measured
 from fdm.posterior.measurement import Measurement
 from fdm.posterior.paths import Source, nearest
 from fdm.posterior.solve import STEPS, Method, Posterior
-from fdm.posterior.tilt import Tilt, tilted_langevin, transport
+from fdm.posterior.tilt import Tilt, borne_out, tilted_langevin, transport
 from fdm.sampling.integrators import integrate
 from fdm.sampling.noise import Noise
 from fdm.sampling.sampler import langevin_step
@@ -29,7 +29,8 @@ class LinearPosterior(Posterior):
         require(method != "refit", "`method` refit is for operators that are not linear")
         fraction = 0.9 if method == "langevin" else 0.5
         self.measurement = measurement
-        self.tilt = Tilt(source.process, source.factors, measurement, fraction)
+        factors = borne_out(source.process, source.factors, source.paths.ends)
+        self.tilt = Tilt(source.process, factors, measurement, fraction)
         self.forward = lambda x: measurement(self.tilt.extend(x.flatten(1).double()))
         self.weighed = [tau for tau in source.paths.clocks if tau >= self.tilt.tau]
         self.ahead, self._shares = cache(self._ahead), dict[int, float]()

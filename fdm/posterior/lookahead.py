@@ -42,11 +42,15 @@ def best_share(errors: Tensor, covariance: Callable[[Tensor, float], tuple[Map, 
 
 
 def shrunk(errors: Tensor, share: float) -> tuple[Map, Tensor]:
-    """V = share diag(S) + (1 - share) S for the errors' scatter S, by Woodbury's identity."""
+    """V = share diag(S) + (1 - share) S for the errors' scatter S."""
     diagonal = 1 + share * errors.square().mean(0)
-    factors = errors * ((1 - share) / len(errors)) ** 0.5
+    return low_rank(diagonal, errors * ((1 - share) / len(errors)) ** 0.5)
+
+
+def low_rank(diagonal: Tensor, factors: Tensor) -> tuple[Map, Tensor]:
+    """The solver and log determinant of diag(diagonal) + factors^T factors, after Woodbury."""
     scaled = factors / diagonal
-    root = torch.linalg.cholesky(torch.eye(len(errors)).to(errors) + scaled @ factors.T)
+    root = torch.linalg.cholesky(torch.eye(len(factors)).to(factors) + scaled @ factors.T)
 
     def solve(r: Tensor) -> Tensor:
         return r / diagonal - torch.cholesky_solve(scaled @ r.T, root).T @ scaled

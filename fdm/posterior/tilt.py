@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fdm.diffusion.process import FORGOTTEN, Process, Steering
-from fdm.posterior.lookahead import Lookahead, best_share
+from fdm.posterior.lookahead import Lookahead, best_share, low_rank
 from fdm.posterior.measurement import Measurement
 from fdm.posterior.operators import Map
 from fdm.posterior.paths import land
@@ -23,6 +23,26 @@ from fdm.sampling.noise import Noise
 from fdm.sampling.sampler import langevin
 
 MAX_RATIO = 4.0  # between successive clocks; measured directions are stiff
+TRUST = (1.0, 0.9, 0.75, 0.5, 0.3, 0.15, 0.05, 0.0)  # shares of the factors' covariance
+
+
+def _rest(variance: Tensor, factors: Tensor) -> Tensor:
+    return torch.maximum(variance - factors.square().sum(0), 1e-3 * variance)
+
+
+def borne_out(process: Process, factors: Tensor, samples: Tensor) -> Tensor:
+    """The data's factors, scaled down as far as that makes the prior's own `samples` more likely.
+
+    Few examples show chance correlations. Precise values would act on those, and shift the mean.
+    """
+    variance, x = process.variance.flatten().double(), (samples - process.mean).flatten(1).double()
+
+    def surprise(share: float) -> Tensor:
+        shared = share**0.5 * factors.flatten(1).to(x)
+        solve, log_determinant = low_rank(_rest(variance, shared), shared)
+        return (x * solve(x)).sum(1).mean() + log_determinant
+
+    return min(TRUST, key=surprise) ** 0.5 * factors
 
 
 class Tilt:
@@ -36,8 +56,7 @@ class Tilt:
     ) -> None:
         self.process, self.measurement = copy.deepcopy(process).double(), measurement
         self.factors, self.size = factors.flatten(1).to(measurement.blank), process.c.numel()
-        variance = self.process.variance.flatten()
-        self.rest = torch.maximum(variance - self.factors.square().sum(0), 1e-3 * variance)
+        self.rest = _rest(self.process.variance.flatten(), self.factors)
         self.tau_star = self._critical_clock()
         self.tau = fraction * self.tau_star
 

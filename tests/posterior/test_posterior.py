@@ -19,6 +19,7 @@ from fdm.posterior.refit import Stage, fit_values, polish
 from fdm.posterior.secant import fit_by_differences
 from fdm.posterior.tilt import (
     Tilt,
+    borne_out,
     denoise,
     is_log_concave,
     mixture_susceptibility,
@@ -93,6 +94,30 @@ def test_the_exact_posterior_of_a_gaussian_prior(method, sigma):
     source, measurement, values, exact = gaussian_problem(sigma)
     x, _ = LinearPosterior(source, measurement, method=method).draw(values, 0, range(1024))
     assert gaussian_misfit(x, *exact) < 4.5
+
+
+def test_chance_correlations_of_few_examples_do_not_shift_the_mean(monkeypatch):
+    c = (1 + torch.arange(24.0).double()) ** -2
+    source = source_of(make_mixture([1.0], [[0.0] * 24], [[1.0] * 24]), c.tolist(), 1.0)
+    source.factors = noise(6).normal([1, 24]) / 3
+    matrix = noise(18, 1).normal([24]) * c.sqrt() / 0.05
+    values = matrix @ noise(1, 2).normal([24])[0]
+    exact = conditioned(0 * c, torch.eye(24).double(), matrix, values)
+
+    def misfit():
+        posterior = LinearPosterior(source, measure(matrix, values), method="chains")
+        return gaussian_misfit(posterior.draw(values, 0, range(400))[0], *exact)
+
+    monkeypatch.setattr(measurement_module, "DENSE_VALUES", 0)  # as with many values
+    assert misfit() < 4.5
+    monkeypatch.setattr("fdm.posterior.tilt.TRUST", [1.0])
+    assert misfit() > 6
+
+
+def test_correlations_that_the_prior_has_are_kept():
+    factors, process = torch.full((1, 1, 24), 0.99), make_process([1.0] * 24, 1).float()
+    samples = noise(256).normal([1, 1]) * factors + 0.02**0.5 * noise(256, 1).normal([1, 24])
+    assert borne_out(process, factors, samples).equal(factors)
 
 
 @pytest.mark.parametrize("differentiable", [True, False])
