@@ -23,11 +23,6 @@ MARGIN = 4  # cells past each edge, where the series wraps around or is mirrored
 UNIT = 8  # cells; the network halves a crop at most three times
 
 
-def common_pace(c: Tensor) -> Tensor:
-    """All channels emerge with the roughest, or a smooth one would wait for the last stage."""
-    return c.amax(0, keepdim=True).expand_as(c).contiguous()
-
-
 class Detail(LearnedSteering):
     """A stage that trains on crops. Its network must take any grid of whole units."""
 

@@ -33,7 +33,8 @@ KNOTS = 8192
 class Process(nn.Module):
     """The process with reference spectrum `c`, for whitened data of this mean and variance.
 
-    The rates follow `pace`, if that is another spectrum than c.
+    The rates follow the spectrum `pace`. By default all channels emerge with the roughest: a
+    smooth one's fine modes would otherwise emerge after the last clock, and be left Gaussian.
     """
 
     c: Tensor
@@ -57,7 +58,7 @@ class Process(nn.Module):
         super().__init__()
         require(0 <= gamma <= 1, f"gamma is {gamma}; it must lie in [0, 1]")
         self.gamma, self.schedule, self.tau_max = gamma, schedule, schedule.end
-        pace = c if pace is None else pace
+        pace = c.amax(0).expand_as(c).contiguous() if pace is None else pace
         buffers = {
             "c": c,
             "pace": pace,

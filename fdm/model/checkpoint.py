@@ -8,6 +8,7 @@ from pickle import UnpicklingError
 
 import torch
 
+from fdm.diffusion.basis import corner
 from fdm.errors import FdmError, require
 from fdm.io.files import replacing
 
@@ -78,6 +79,8 @@ def migrate(checkpoint: dict, source: object) -> dict:
         if checkpoint["fdm"]["data"]["class_path"] == "fdm.data.Fields":  # as it was read then
             table = str(arguments.get("path")).lower().endswith((".csv", ".tsv"))
             arguments |= {"example_axis": 0, "columns": "*" if table else None}
+        statistics = checkpoint["fdm"]["statistics"]  # each channel had its own rates
+        statistics["pace"] = statistics["c"][corner(statistics["data_mean"].shape)].clone()
         checkpoint["fdm"]["instrument"] = None
         checkpoint["fdm"]["files"] = [arguments.get("path"), arguments.get("test_path")]
     checkpoint["fdm"]["format"] = FORMAT

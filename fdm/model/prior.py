@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fdm.classes import import_class, plain, require_stored
 from fdm.diffusion.basis import corner
-from fdm.diffusion.cascade import Cascade, Detail, common_pace
+from fdm.diffusion.cascade import Cascade, Detail
 from fdm.diffusion.correlations import Gaussians
 from fdm.diffusion.drift import Drift
 from fdm.diffusion.mixture import GaussianMixture
@@ -46,8 +46,8 @@ class Prior(nn.Module):
         self.memory: dict[str, tuple] = {}
         self.space = Space(layout, statistics)
         self.process = Process(
-            c := self.space.c[corner(self.space.band)].contiguous(),
-            pace=common_pace(c) if statistics.stages else None,
+            self.space.c[corner(self.space.band)].contiguous(),
+            pace=statistics.pace,
             gamma=settings.gamma,
             schedule=settings.schedule,
             mean=statistics.data_mean,

@@ -21,6 +21,7 @@ class Statistics:
     marginals: list[dict] | None = None  # each channel's arguments of a `Marginal`, or none
     cases: float | None = None  # how many independent ones a short series holds
     trends: list[dict] | None = None  # along the sections that patches were cut from
+    pace: Tensor | None = None  # (channel, *band): the spectrum of the rates, if not the usual one
     stages: list[list[int]] | None = None  # the bands of a cascade, but for the whole one
     tau_min: float | None = None  # and its last clock
     correlations: Tensor | None = None  # factors of the Gaussian that the first network corrects

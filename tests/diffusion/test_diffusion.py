@@ -12,6 +12,7 @@ from fdm.data.mixture import Mixture
 from fdm.diffusion.basis import KINDS, Basis, centres
 from fdm.diffusion.covariance import Covariance
 from fdm.diffusion.instant import Instant
+from fdm.diffusion.process import Process
 from fdm.diffusion.schedule import Schedule
 
 axes = st.lists(st.tuples(st.sampled_from(KINDS), st.integers(1, 9)), min_size=1, max_size=3)
@@ -124,3 +125,10 @@ def test_the_exact_steering_minimises_the_loss():
         ):
             excess = now.loss(wrong - target) - best
             assert excess.mean() > 4 * excess.std() / len(y) ** 0.5
+
+
+def test_a_smooth_channel_emerges_within_the_trained_clocks():
+    k = 1 + torch.arange(32.0)
+    c = torch.stack([k**-2, k**-6])
+    common, own = (Process(c, gamma=1, schedule=Schedule(), pace=pace) for pace in (None, c))
+    assert common.unknown(common.tau_min).max() < 0.3 and own.unknown(own.tau_min).max() > 0.9
