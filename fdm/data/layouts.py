@@ -28,13 +28,14 @@ def read_fields(
     )
     if periodic is None:
         return arrays, layout
-    require(np.ndim(periodic), "`periodic` must be a list of axes")
+    require(np.ndim(periodic), "`periodic` must be a list of axes, such as [1]")
     own = layout.channel_axis if len(arrays) == 1 else None
     numbers = [axis for axis in range(1, len(arrays[0].shape)) if axis != own]
     chosen = {_moved(stored[0], along, axis, "periodic", none=False) for axis in periodic}
     require(
         chosen <= set(numbers),
-        f"`periodic` is {periodic}, and not all of those are axes of the grid in {stored[0]}",
+        f"`periodic` is {periodic}, and not all of those are axes of the grid in {stored[0]}; "
+        "the axis of examples counts too",
     )
     pairs = zip(layout.axes, numbers, strict=True)
     axes = [replace(axis, basis="fourier" if k in chosen else "cosine") for axis, k in pairs]

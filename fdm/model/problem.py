@@ -121,9 +121,9 @@ class Problem:
                 found = tuple((probed := forward(fields)).shape[1:])
                 require(
                     squeezed(found) == squeezed(shape),
-                    f"the observed values have shape {shape}, and measuring a field on the grid "
-                    f"{list(fields.shape[2:])} gives {found}; for a finer grid set `grid`, and "
-                    "for a larger domain `extent`",
+                    f"a case's observed values have shape {shape}, and measuring a field on the "
+                    f"grid {list(fields.shape[2:])} gives {found}; for a finer grid set `grid`, "
+                    "and for a larger domain `extent`",
                 )
             except FdmError as error:
                 errors.append(error)

@@ -55,7 +55,7 @@ def sample_report(
     report.findings = [
         f"By energy distance the samples are {verdict} a Gaussian fit.",
         f"A two-sample test {'can' if p_value < 0.01 else 'cannot'} tell them from held-out fields "
-        f"(p = {p_value:.3f}; for {real} p = {floor:.3f}).",
+        f"at the 1% level (p = {p_value:.3f}; for {real} p = {floor:.3f}).",
     ]
     if stride > 1:
         report.findings.append(
@@ -105,7 +105,8 @@ def _add_copies(report: Report, copied: dict) -> None:
         Table(
             "Memorisation",
             f"Distance to the nearest of {copied['training_examples']:,} training examples. A copy "
-            "is nearer than a quarter of the held-out fields' median.",
+            "is nearer than a quarter of the held-out fields' median. Samples are too close if "
+            "their median is under a half, or their copies exceed the held-out share by 5 points.",
             ["", "median distance", "copies"],
             [
                 ["fdm", f"{copied['distance_ratio']:.2f}", f"{copied['copies']:.1%}"],
