@@ -1,6 +1,6 @@
 """A whitened measurement b = B x + N(0, I), and solves with I + B K B^T."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -20,9 +20,11 @@ class Measurement:
     def __init__(self, forward: Map, size: int, like: Tensor) -> None:
         self.forward, self.count, self.blank = forward, len(like), like.new_zeros(size)
         self.rows = max(1, CHUNK // max(size, self.count))
+        self._adjoint = lru_cache(maxsize=1)(partial(adjoint, forward, self.blank))
         self.matrix: Tensor | None = None
         if self.count <= 16 or (self.count <= DENSE_VALUES and self.count * size <= DENSE_ENTRIES):
             self.matrix = self.transpose(torch.eye(self.count).to(like))
+            self._adjoint.cache_clear()
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.matrix is not None:
@@ -32,7 +34,7 @@ class Measurement:
     def transpose(self, v: Tensor) -> Tensor:
         if self.matrix is not None:
             return v @ self.matrix
-        return torch.cat([adjoint(self.forward, self.blank, part) for part in v.split(self.rows)])
+        return torch.cat([self._adjoint(len(part))(part) for part in v.split(self.rows)])
 
     def probes(self, count: int) -> Tensor:
         generator = torch.Generator().manual_seed(0)

@@ -143,8 +143,8 @@ def supported(operator: object, layout: Layout, known: Tensor) -> np.ndarray | N
     return None
 
 
-def adjoint(forward: Map, like: Tensor, values: Tensor) -> Tensor:
-    """The transpose of `forward` applied to `values`. `like` is one input."""
+def adjoint(forward: Map, like: Tensor, rows: int) -> Map:
+    """The transpose of `forward`, for so many rows at a time. `like` is one input."""
     with torch.enable_grad():
-        blank = like.new_zeros(len(values), *like.shape, requires_grad=True)
-        return torch.autograd.grad(forward(blank), blank, values)[0]
+        image = forward(blank := like.new_zeros(rows, *like.shape, requires_grad=True))
+    return lambda values: torch.autograd.grad(image, blank, values, retain_graph=True)[0]

@@ -41,7 +41,7 @@ def test_operator_contract(operator, expected):
     values = forward(x)
     np.testing.assert_allclose(values[1], expected(LAYOUT.to_file(x)[1].numpy()), atol=1e-7)
     v = noise(3, 1).normal(values.shape[1:])
-    torch.testing.assert_close((values * v).sum(), (x * adjoint(forward, x[0], v)).sum())
+    torch.testing.assert_close((values * v).sum(), (x * adjoint(forward, x[0], len(v))(v)).sum())
     assert forward.linear
 
 
