@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from matplotlib.ticker import LogLocator, NullLocator
 from torch import Tensor
 
 import fdm
@@ -184,8 +185,11 @@ def plot(out: Path) -> None:
                 )
             axes.axhline(floor, color="black", linestyle=":", label="floor")
             axes.set(xlabel=f"seconds of {curve}", ylabel="ResNet-18 distance")
+            for axis in axes.xaxis, axes.yaxis:
+                axis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_locator=NullLocator())
+                axis.set_major_formatter("{x:g}")
         column[0].set_title(name)
-    grid[0, 0].legend()
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figures.save(figure, out / "race.png")
 
 
