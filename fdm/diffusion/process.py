@@ -33,7 +33,7 @@ KNOTS = 8192
 class Process(nn.Module):
     """The process with reference spectrum `c`, for whitened data of this mean and variance.
 
-    The rates follow the spectrum `pace`. By default all channels emerge with the roughest: a
+    The rates follow the spectrum `pace`. By default that is each mode's largest c among channels: a
     smooth one's fine modes would otherwise emerge after the last clock, and be left Gaussian.
     """
 

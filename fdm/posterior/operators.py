@@ -10,6 +10,7 @@ import scipy
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from fdm.diffusion.basis import Basis, along_axes, wavenumbers
 from fdm.errors import require
@@ -145,6 +146,7 @@ def supported(operator: object, layout: Layout, known: Tensor) -> np.ndarray | N
 
 def adjoint(forward: Map, like: Tensor, rows: int) -> Map:
     """The transpose of `forward`, for so many rows at a time. `like` is one input."""
-    with torch.enable_grad():
+    # With hooks the graph outlives a later call that writes the same constants in place.
+    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         image = forward(blank := like.new_zeros(rows, *like.shape, requires_grad=True))
     return lambda values: torch.autograd.grad(image, blank, values, retain_graph=True)[0]

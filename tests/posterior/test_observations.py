@@ -45,6 +45,18 @@ def test_operator_contract(operator, expected):
     assert forward.linear
 
 
+def test_an_adjoint_outlives_calls_that_rewrite_the_operators_constants():
+    weights, v = torch.zeros(3), torch.tensor([[1.0, 2, 3]])
+
+    def forward(x):
+        return weights.fill_(2) * x
+
+    transpose = adjoint(forward, weights, 1)
+    for _ in range(2):
+        forward(v)
+        assert transpose(v).equal(2 * v)
+
+
 def test_points_use_the_coordinates_of_the_file():
     layout = Layout(axes=[Axis(size=16, coordinates=np.linspace(75, 0, 16).tolist())])
     field = torch.cos(3 * torch.pi * (torch.arange(16).double() + 0.5) / 16)
